@@ -15,7 +15,7 @@ IGNORE_INDEX = -100  # What cross_entropy passes over by default.
 
 
 def split(tokens: np.ndarray, val_fraction: float, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
-    """Views `(train, val)`; `val` is the last `val_fraction` of the tokens, `MAX_VALIDATION_TOKENS` at most."""
+    """Views `(train, val)`; `val` is the last `val_fraction` of the tokens, up to `MAX_VALIDATION_TOKENS`."""
     if not 0 < val_fraction < 1:
         raise UsageError(f"data.val_fraction is {val_fraction}; it must lie strictly between 0 and 1")
     _check_training(len(tokens), seq_len)
@@ -34,7 +34,7 @@ def training_batch(
 ) -> tuple[Tensor, Tensor]:
     """`(inputs, targets)`, int64 `[rows, seq_len]`: those rows of the batch that `step` has over all ranks.
 
-    An epoch cuts the tokens into adjoining windows from a random offset, and visits each once in random order.
+    An epoch cuts the tokens into adjoining windows at a random offset, and visits each once in random order.
     """
     _check_training(len(tokens), seq_len)
     if batch_size < 1:

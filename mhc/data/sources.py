@@ -3,22 +3,31 @@
 import glob
 import os
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mhc.errors import UsageError
 
-# What Windows, archivers and Python leave in folders without a leading dot.
+# What Windows, archivers, Python and Spark leave in folders without a leading dot.
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success"}
 
+# A file, a folder or a glob; several of those; or None for the default corpus.
+Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
-def find_files(path: str | os.PathLike[str] | None) -> list[Path]:
-    """The files of a file, folder or glob, sorted by path. None stands for the default corpus."""
-    if path is None:
+
+def find_files(source: Source) -> list[Path]:
+    """Each file once: a list's entries in their order, and the files of each entry sorted by path."""
+    if source is None:
         return _standard_library()
-    name = os.path.expanduser(path)
-    if not name:
+    entries = source if isinstance(source, Sequence) and not isinstance(source, str) else [source]
+    # YAML makes a number of a folder named 2024.
+    names = [os.fspath(entry) if isinstance(entry, os.PathLike) else str(entry) for entry in entries]
+    if not names or "" in names:
         raise UsageError("the corpus path is empty; give a file, a folder or a glob")
+    return list(dict.fromkeys(file for name in names for file in _files_of(os.path.expanduser(name))))
+
+
+def _files_of(name: str) -> list[Path]:
     # A name that exists is taken literally, brackets and all.
     matches = [Path(name)] if os.path.lexists(name) else _glob(Path(name))
     if not matches:
@@ -35,7 +44,12 @@ def find_files(path: str | os.PathLike[str] | None) -> list[Path]:
 def _glob(pattern: Path) -> list[Path]:
     root = next((parent for parent in pattern.parents if os.path.isdir(parent)), Path())
     found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
-    return [root / name for name in found if _LITTER.isdisjoint(Path(name.lower()).parts)]
+    return [root / name for name in found if not any(map(_is_litter, Path(name).parts))]
+
+
+def _is_litter(name: str) -> bool:
+    """Also Office's lock files, and the download marks that Windows leaves on a Linux disk."""
+    return name.lower() in _LITTER or name.startswith("~$") or name.endswith("Zone.Identifier")
 
 
 def _walk(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -47,7 +61,7 @@ def _walk(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
         raise UsageError(f"{path} is a pipe or device, and a corpus is read twice; save it to a file first")
     elif (real := path.resolve()) not in above:  # A link back to a folder above adds nothing.
         for child in path.iterdir():
-            if not child.name.startswith((".", "~$")) and child.name.lower() not in _LITTER:
+            if not child.name.startswith(".") and not _is_litter(child.name):
                 yield from _walk(child, above | {real})
 
 

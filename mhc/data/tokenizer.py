@@ -23,6 +23,7 @@ END_TOKENS = (
     "</s>",
     "<eos>",
     "<|eos|>",
+    "<EOS>",
     "[EOS]",
     "[SEP]",
 )
@@ -97,13 +98,20 @@ class LibraryTokenizer(Tokenizer):
         inner.no_padding()
         if getattr(inner.model, "dropout", None):
             inner.model.dropout = None
+        vocabulary = inner.get_vocab()
+        size = max(vocabulary.values(), default=-1) + 1
         if end_id is None:
-            end_token = next((t for t in END_TOKENS if inner.token_to_id(t) is not None), END_TOKENS[0])
-            if inner.token_to_id(end_token) is None:
-                inner.add_special_tokens([end_token])
-            end_id = inner.token_to_id(end_token)
+            end_id = next((vocabulary[token] for token in END_TOKENS if token in vocabulary), size)
+            # The library numbers a new token by counting, which gives a taken id if the ids have gaps.
+            if end_id == len(vocabulary) == size:
+                inner.add_special_tokens([END_TOKENS[0]])
         self.name, self.end_id, self._inner = name, end_id, inner
-        self.vocab_size = max(inner.get_vocab().values()) + 1  # Ids may have gaps.
+        self.vocab_size = max(size, end_id + 1)
+        model = json.loads(definition)["model"]  # A Unigram model shows its unknown token only here.
+        unknown = model.get("unk_token")
+        self.unknown_id = inner.token_to_id(unknown) if unknown else model.get("unk_id")
+        if self.unknown_id == end_id:  # As in GPT-2's family, where nothing is ever unknown.
+            self.unknown_id = None
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         try:
