@@ -1,0 +1,159 @@
+import gzip
+import itertools
+import json
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mhc.data.records import MAX_NESTING, MAX_RECORD_CHARS, json_texts
+from mhc.errors import MissingExtraError, UsageError
+
+TEXTS = ['Café "one"\nline', "raw \u2028 and \x85 and 😀", "kept \r\n } ] \\"]
+RECORDS = [{"id": i, "text": text, "meta": {"text": None, "tags": [1.5]}} for i, text in enumerate(TEXTS)]
+LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+PLAIN = "\n".join(LINES) + "\n"
+SAVED = {
+    "plain": PLAIN,
+    "no final line end": PLAIN.rstrip(),
+    "BOM": "\ufeff" + PLAIN,
+    "UTF-16 and CRLF": PLAIN.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 without BOM": PLAIN.encode("utf-16-be"),
+    "blank lines": "\n" + "\n\n \t\n".join(LINES) + "\n\n",
+    "key in capitals": PLAIN.replace('"text"', '"Text"'),
+    "escapes": "\n".join(map(json.dumps, RECORDS)),
+    "joined files with BOMs": "".join(f"\ufeff{line}\n" for line in LINES),
+    "joined without line ends": "".join(LINES),
+    "indented": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "array": json.dumps(RECORDS, indent=1),
+    "commas": ",\n".join(LINES) + ",\n",
+    "RFC 7464": "".join(f"\x1e{line}\n" for line in LINES),
+    "odd numbers": PLAIN.replace("1.5", "NaN, -Infinity, " + "9" * 5000),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_every_way_of_saving_records_gives_the_same_documents(write, read, small_blocks, form):
+    assert read(write("a.jsonl", SAVED[form])) == TEXTS
+
+
+@pytest.mark.parametrize("name", ["a.JSONL", "a.ndjson", "a.json", "a.jsonl.txt", "part-0000", "a.jsonl (1)"])
+def test_records_are_found_under_any_usual_name(write, read, name):
+    assert read(write(name, PLAIN)) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.txt", PLAIN), ("a", '{"body": "x"}\n'), ("a.csv", "id,text\n1,x\n")]
+)
+def test_records_read_as_plain_text_are_pointed_out(write, read, name, content):
+    with pytest.warns(UserWarning, match="read as plain text"):
+        assert read(write(name, content)) == [content]
+
+
+@settings(max_examples=60, derandomize=True, database=None, deadline=None)
+@given(st.lists(st.text('a"\\\n}[,é😀\0')), st.integers(1, 30), st.booleans())
+def test_chunk_boundaries_change_nothing(texts, size, escaped):
+    saved = "\n".join(json.dumps({"n": -1.5e-7, "text": t, "b": False}, ensure_ascii=escaped) for t in texts)
+    chunks = (saved[start : start + size] for start in range(0, len(saved), size))
+    assert list(json_texts(Path("a"), chunks, "text")) == texts
+
+
+def test_the_field_is_chosen_and_its_exact_name_wins(write, read):
+    path = write("a.jsonl", '{"Body": "upper", "body": "lower", "text": "other"}')
+    assert read(path, text_field="body") == ["lower"]
+    assert read(path, text_field="Body") == ["upper"]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ('{"text": "cut', "the line ends inside a string"),
+        ('{"text": "unclosed"', "not valid JSON"),
+        ("{'text': 'Python'}", "not valid JSON"),
+        ("// a comment", "not valid JSON"),
+        ('{"body": "x"}', r"'text' is missing \(it has 'body'\); set data.text_field"),
+        ('{"text": null}', "is null"),
+        ('{"text": 5}', "is a number"),
+        ('{"text": ["a"]}', "is a list"),
+        ('"bare"', "found a string"),
+        ('{"text": "a", "text": "b"}', "matches both"),
+        ('{"TEXT": "a", "Text": "b"}', "matches both"),
+        ('{"text": "\\ud83d"}', "half of a surrogate pair"),
+    ],
+)
+def test_a_broken_record_names_its_file_and_line(write, read, small_blocks, record, message):
+    content = f"{LINES[0]}\r\n\r\n{LINES[1]}\r\n{record}\r\n{LINES[2]}\r\n"
+    with pytest.raises(UsageError, match=rf"a\.jsonl, line 4: .*{message}"):
+        read(write("a.jsonl", content))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(PLAIN[:-9], "line 3: .*not valid JSON"), (f"[{LINES[0]},", "never closed")]
+)
+def test_a_file_cut_off_is_refused(write, read, content, message):
+    with pytest.raises(UsageError, match=message):
+        read(write("a.json", content))
+
+
+def test_the_nesting_limit_is_exact(write, read):
+    def nested(levels):
+        return write("a.jsonl", '{"text": "a", "x": ' + "[" * (levels - 1) + "]" * (levels - 1) + "}")
+
+    assert read(nested(MAX_NESTING)) == ["a"]
+    for levels in [MAX_NESTING + 1, 100_000]:
+        with pytest.raises(UsageError, match=f"line 1: .*limit of {MAX_NESTING} levels"):
+            read(nested(levels))
+
+
+def test_an_overlong_record_is_refused_without_reading_on():
+    chunks = itertools.chain(['{"text": "'], itertools.repeat("a" * 2**20, 100))
+    with pytest.raises(UsageError, match=f"line 1: .*limit of {MAX_RECORD_CHARS:,} characters"):
+        list(json_texts(Path("a"), chunks, "text"))
+    assert len(list(chunks)) >= 100 - 17
+
+
+def parquet(column, name="text", **options):
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table({"id": range(len(column)), name: column}), sink, **options)
+    return sink.getvalue().to_pybytes()
+
+
+@pytest.mark.parametrize(
+    "kind", [pa.string(), pa.large_string(), pa.binary(), pa.dictionary(pa.int32(), pa.string())], ids=str
+)
+def test_parquet_gives_its_column_across_row_groups(write, read, kind):
+    texts = [f"{text} {i}" for i in range(70) for text in TEXTS]
+    assert read(write("a.parquet", parquet(pa.array(texts, kind), "Text", row_group_size=100))) == texts
+
+
+def test_parquet_may_be_compressed_or_have_no_suffix(write, read):
+    assert read(write("a.parquet.gz", gzip.compress(parquet(TEXTS)))) == TEXTS
+    assert read(write("000000_0", parquet(TEXTS, compression="zstd"))) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lambda: parquet(TEXTS, "body"), r"'text' is missing \(it has 'id', 'body'\)"),
+        (lambda: parquet(["a", "b", None], row_group_size=2), "row 3: the field 'text' is null"),
+        (lambda: parquet([1, 2]), "row 1: the field 'text' is a number"),
+        (lambda: parquet([b"a", b"\xff"]), "row 2: 'text' is binary"),
+        (lambda: parquet(["a", "b" * 101]), "row 2: the record is longer than the limit"),
+        (lambda: parquet(TEXTS)[:-20], "cut off"),
+    ],
+)
+def test_bad_parquet_names_the_cause(write, read, monkeypatch, content, message):
+    monkeypatch.setattr("mhc.data.records.MAX_RECORD_CHARS", 100)
+    with pytest.raises(UsageError, match=rf"a\.parquet.*{message}"):
+        read(write("a.parquet", content()))
+
+
+def test_parquet_without_pyarrow_names_the_extra(write, read, monkeypatch):
+    path = write("a.parquet", parquet(TEXTS))
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(MissingExtraError, match="'data' extra"):
+        read(path)
