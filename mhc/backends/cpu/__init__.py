@@ -1,0 +1,3 @@
+"""Fused CPU kernels."""
+
+OPS = ()

@@ -1,0 +1,96 @@
+"""What the ops and the back ends agree on.
+
+A back end is a module that only computes: no argument checks, no autograd. It has
+
+    OPS                         the names, from `OPS` below, that it implements
+    limit(call) -> str | None   why it cannot take this call, if it cannot; cheap, and loads nothing
+    load(call) -> None          gets ready for the call, or raises `UnavailableError`
+
+and, for each of its ops, the functions listed in `OPS`, with the signatures of those in `portable`.
+Tensors go in and come out contiguous, with one leading token axis. Results never alias inputs.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+OPS = {
+    "sinkhorn": ("sinkhorn", "sinkhorn_backward"),
+    "read_streams": ("read", "read_backward"),
+    "write_streams": ("write", "write_backward", "mix_backward"),
+    "dispatch": ("dispatch",),
+    "combine": ("combine", "combine_backward"),
+    "swiglu": ("swiglu", "swiglu_backward"),
+    "grouped_mm": ("grouped_mm", "grouped_mm_weight"),
+}
+KINDS = ("mhc", "hc", "identity", "lite")
+HALF = (torch.float16, torch.bfloat16)
+CODE_DTYPES = {"int8": torch.int8, "int8-static": torch.int8, "fp8": torch.float8_e4m3fn}
+LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
+
+
+class UnavailableError(RuntimeError):
+    """A back end cannot load here, or cannot take a call that was sent to it by name."""
+
+
+class Call(NamedTuple):
+    """The facts about a call that decide which back end takes it. Fields an op has no use for keep their default."""
+
+    op: str
+    device: torch.device
+    dtype: torch.dtype
+    tokens: int  # rows, for swiglu and grouped_mm
+    dim: int = 0  # the hidden width for swiglu; the input width for grouped_mm
+    streams: int = 0
+    kind: str = "mhc"
+    iters: int = 20
+    top_k: int = 0
+    quant: str = "none"
+    smoothed: bool = False
+    bins: "Bins | None" = None
+    clamped: bool = False
+    experts: int = 0  # of grouped_mm
+    out_dim: int = 0  # of grouped_mm
+
+
+class Mixing(NamedTuple):
+    """How a connection turns its projection into coefficients."""
+
+    kind: str = "mhc"
+    iters: int = 20
+    eps: float = 1e-6
+    norm_eps: float = 1e-6
+
+
+class Bins(NamedTuple):
+    """Where dispatch puts slots: experts `start` to `end` of `num_experts`, each with `capacity` rows if set."""
+
+    num_experts: int
+    start: int
+    end: int
+    capacity: int | None = None
+
+    def rows(self, slots: int) -> int:
+        return slots if self.capacity is None else (self.end - self.start) * self.capacity
+
+
+class Plan(NamedTuple):
+    """The sorting that dispatch did, in int32."""
+
+    dest: Tensor  # [T*k]: each slot's row, or -1
+    order: Tensor  # [rows]: each row's slot, or -1
+    counts: Tensor  # [end - start]
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of coefficients, scales and sums for data of this dtype."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def part_sizes(kind: str, streams: int) -> list[int]:
+    """How many rows of a connection's weight go to pre, post and (unless it is fixed) res."""
+    if kind == "identity":
+        return [streams, streams]
+    return [streams, streams, math.factorial(streams) if kind == "lite" else streams * streams]

@@ -1,0 +1,27 @@
+"""Plain PyTorch, for any device and dtype. These functions define what every other back end computes."""
+
+from mhc.backends import interface
+from mhc.backends.portable.experts import grouped_mm, grouped_mm_weight, swiglu, swiglu_backward
+from mhc.backends.portable.routing import combine, combine_backward, dispatch
+from mhc.backends.portable.stochastic import sinkhorn, sinkhorn_backward
+from mhc.backends.portable.streams import mix_backward, read, read_backward, write, write_backward
+
+OPS = tuple(interface.OPS)
+
+__all__ = [
+    "OPS",
+    "combine",
+    "combine_backward",
+    "dispatch",
+    "grouped_mm",
+    "grouped_mm_weight",
+    "mix_backward",
+    "read",
+    "read_backward",
+    "sinkhorn",
+    "sinkhorn_backward",
+    "swiglu",
+    "swiglu_backward",
+    "write",
+    "write_backward",
+]

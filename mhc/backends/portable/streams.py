@@ -1,0 +1,134 @@
+"""Reading and writing residual streams.
+
+Shapes: x [T, n, D]; weight [R, n*D]; bias [R]; scale, one entry a part; z [T, R]; inv_rms [T];
+h, y [T, D]; pre, post [T, n]; res [T, n, n]. Only x, h, y and their gradients may be in half precision.
+"""
+
+from types import ModuleType
+
+import torch
+from einops import einsum
+from torch import Tensor
+
+from mhc.backends.interface import Mixing, part_sizes
+from mhc.backends.portable import stochastic
+
+
+def project(x: Tensor, weight: Tensor, norm_eps: float) -> tuple[Tensor, Tensor]:
+    """z and inv_rms. Normalising after the product saves a copy of the streams."""
+    v = x.flatten(1)
+    inv_rms = torch.rsqrt(torch.linalg.vector_norm(v, dim=-1).square() / v.shape[-1] + norm_eps)
+    return (v @ weight.T) * inv_rms[:, None], inv_rms
+
+
+def scale_rows(scale: Tensor, sizes: list[int]) -> Tensor:
+    """Each part's scale, repeated for each of its rows: [R]."""
+    return torch.cat([scale[part].expand(size) for part, size in enumerate(sizes)])
+
+
+def coefficients(
+    logits: Tensor, n: int, mixing: Mixing, sinkhorn_by: ModuleType = stochastic
+) -> tuple[Tensor, Tensor, Tensor]:
+    """pre, post and res from `scale * z + bias` [T, R]."""
+    pre, post, res = logits[:, :n], logits[:, n : 2 * n], logits[:, 2 * n :]
+    if mixing.kind == "hc":
+        return pre, post.clone(), res.unflatten(1, (n, n)).clone()
+    if mixing.kind == "mhc":
+        res = sinkhorn_by.sinkhorn(res.unflatten(1, (n, n)).contiguous(), mixing.iters, mixing.eps)
+    elif mixing.kind == "lite":
+        res = (res.softmax(-1) @ stochastic.permutation_matrices(n, res)).unflatten(1, (n, n))
+    else:
+        res = torch.eye(n, dtype=logits.dtype, device=logits.device).repeat(logits.shape[0], 1, 1)
+    return pre.sigmoid() + mixing.eps, 2 * post.sigmoid(), res
+
+
+def coefficients_backward(
+    logits: Tensor, dpre: Tensor, dpost: Tensor, dres: Tensor, mixing: Mixing, sinkhorn_by: ModuleType
+) -> Tensor:
+    """The gradient of `coefficients`' logits: [T, R]."""
+    n = dpre.shape[1]
+    if mixing.kind == "hc":
+        return torch.cat([dpre, dpost, dres.flatten(1)], dim=1)
+    gates, res = logits[:, : 2 * n].sigmoid(), logits[:, 2 * n :]
+    parts = [torch.cat([dpre, 2 * dpost], dim=1) * gates * (1 - gates)]
+    if mixing.kind == "mhc":
+        res = res.unflatten(1, (n, n)).contiguous()
+        parts.append(sinkhorn_by.sinkhorn_backward(dres, res, mixing.iters, mixing.eps).flatten(1))
+    elif mixing.kind == "lite":
+        dshares = dres.flatten(1) @ stochastic.permutation_matrices(n, res).T
+        parts.append(stochastic.softmax_backward(dshares, res.softmax(-1), -1))
+    return torch.cat(parts, dim=1)
+
+
+def read(
+    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing, sinkhorn_by: ModuleType = stochastic
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """h, post and res; then z and inv_rms, for backward. Only this back end takes `sinkhorn_by`."""
+    n, wide = x.shape[1], x.to(weight.dtype)
+    z, inv_rms = project(wide, weight, mixing.norm_eps)
+    logits = z * scale_rows(scale, part_sizes(mixing.kind, n)) + bias
+    pre, post, res = coefficients(logits, n, mixing, sinkhorn_by)
+    h = einsum(pre, wide, "t i, t i d -> t d")
+    return h.to(x.dtype), post, res, z, inv_rms
+
+
+def read_backward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    z: Tensor,
+    inv_rms: Tensor,
+    dh: Tensor,
+    dpost: Tensor,
+    dres: Tensor | None,
+    dmixed: Tensor | None,
+    mixing: Mixing,
+    sinkhorn_by: ModuleType = stochastic,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of x, weight, bias and scale.
+
+    `dmixed` [T, n, D] is the gradient of `mixed[j] = sum_i res[i, j] * x[i]`. A connection's write hands
+    it over untouched, so that x is read, and dx written, only once.
+    """
+    (tokens, n, dim), wide, dh = x.shape, x.to(weight.dtype), dh.to(weight.dtype)
+    sizes = part_sizes(mixing.kind, n)
+    row_scale = scale_rows(scale, sizes)
+    logits = z * row_scale + bias
+    pre, _, res = coefficients(logits, n, mixing, sinkhorn_by)
+
+    dres = torch.zeros_like(res) if dres is None else dres
+    if dmixed is None:
+        dx = torch.zeros_like(wide)
+    else:
+        dx, through_mix = mix_backward(dmixed, wide, res)
+        dres = dres + through_mix
+    dpre = einsum(dh, wide, "t d, t i d -> t i")
+    dlogits = coefficients_backward(logits, dpre, dpost, dres, mixing, sinkhorn_by)
+
+    dproduct = dlogits * row_scale * inv_rms[:, None]
+    through_norm = -(dproduct * z).sum(-1) * inv_rms / (n * dim)
+    dx.addcmul_(pre[:, :, None], dh[:, None, :]).addcmul_(through_norm[:, None, None], wide)
+    dx.view(tokens, n * dim).addmm_(dproduct, weight)
+    dscale = torch.stack([part.sum() for part in (dlogits * z).sum(0).split(sizes)])
+    return dx.to(x.dtype), dproduct.T @ wide.flatten(1), dlogits.sum(0), dscale
+
+
+def write(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
+    """`out[j] = sum_i res[i, j] * x[i] + post[j] * y`, in x's dtype. y's dtype may differ."""
+    mixed = einsum(res, x.to(res.dtype), "t i j, t i d -> t j d")
+    return mixed.addcmul_(post[:, :, None], y.to(res.dtype)[:, None, :]).to(x.dtype)
+
+
+def write_backward(grad: Tensor, y: Tensor, post: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of y and post."""
+    grad = grad.to(post.dtype)
+    dy = einsum(post, grad, "t j, t j d -> t d")
+    return dy.to(y.dtype), einsum(y.to(post.dtype), grad, "t d, t j d -> t j")
+
+
+def mix_backward(grad: Tensor, x: Tensor, res: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of x and res, for a write that does not hand them to its read."""
+    grad = grad.to(res.dtype)
+    dx = einsum(res, grad, "t i j, t j d -> t i d")
+    return dx.to(x.dtype), einsum(x.to(res.dtype), grad, "t i d, t j d -> t i j")

@@ -1,0 +1,56 @@
+"""Argument checks that several ops and layers share. They look at shapes and settings, never at data."""
+
+import math
+from collections.abc import Collection, Sequence
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+from mhc.errors import UsageError
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def whole(name: str, value: object, least: int = 1, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral | torch.SymInt) or not least <= value <= most:  # type: ignore[operator]
+        span = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+        raise UsageError(f"{name} must be a whole number {span}, not {value!r}")
+
+
+def number(name: str, value: object, *, zero: bool = False) -> None:
+    """A finite number above zero, or at zero if that is allowed."""
+    valid = isinstance(value, Real) and not isinstance(value, bool) and 0 <= value < math.inf  # type: ignore[operator]
+    if not valid or (value == 0 and not zero):
+        raise UsageError(f"{name} must be a number {'of 0 or more' if zero else 'above 0'}, not {value!r}")
+
+
+def one_of(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in tuple(choices):
+        raise UsageError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
+
+
+def floating(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise UsageError(f"{name} must be a tensor, not a {type(tensor).__name__}")
+    if tensor.dtype not in FLOATS:
+        raise UsageError(f"{name} must be fp32, bf16, fp16 or fp64, not {tensor.dtype}")
+
+
+def indices(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise UsageError(f"{name} must be int32 or int64, not {tensor.dtype}")
+
+
+def shape(name: str, tensor: Tensor, expected: Sequence[int], beside: Tensor) -> None:
+    """The tensor has this shape, and is on the same device as `beside`."""
+    if tuple(tensor.shape) != tuple(expected):
+        raise UsageError(f"{name} must have shape {list(expected)}, not {list(tensor.shape)}")
+    if tensor.device != beside.device:
+        raise UsageError(f"{name} is on {tensor.device}, but the input is on {beside.device}")
+
+
+def matrix(name: str, tensor: Tensor, axes: str) -> None:
+    """Two axes, of which the second is not empty."""
+    if tensor.ndim != 2 or tensor.shape[1] == 0:
+        raise UsageError(f"{name} must have shape {axes}, not {list(tensor.shape)}")

@@ -1,0 +1,138 @@
+"""The parts of an expert, for those who build their own: SwiGLU, and plain and grouped linear maps."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from mhc.backends import choose, requested
+from mhc.backends.interface import HALF, Call, compute_dtype
+from mhc.errors import UsageError
+from mhc.ops import checks
+from mhc.ops.library import autocast_dtype, full_precision, like, op
+from mhc.ops.streams import by_token
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear`, but on the CPU half-precision products run in fp32, which is tens of times faster on most."""
+    dtype = product_dtype(x)
+    if x.device.type != "cpu" or dtype not in HALF:
+        return F.linear(x, weight)
+    with full_precision(x.device):
+        return F.linear(x.float(), weight.float()).to(dtype)
+
+
+def swiglu(pre: Tensor, limit: float | None = None) -> Tensor:
+    """`silu(gate) * up`: [..., 2*hidden], gate first -> [..., hidden]. `limit` caps the gate and clamps up."""
+    checks.floating("pre", pre)
+    if pre.ndim == 0 or pre.shape[-1] % 2 or pre.shape[-1] == 0:
+        raise UsageError(f"pre must be [..., 2 * hidden], not {list(pre.shape)}")
+    return swiglu_op(by_token(pre, 1), limit, requested()).view(*pre.shape[:-1], pre.shape[-1] // 2)
+
+
+def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """Each row [R, in] through its expert's weight [E, out, in] -> [R, out]; zeros past `counts.sum()` rows.
+
+    The rows are sorted by expert, with `counts` [E] for each. `weight` may be a transposed view.
+    """
+    checks.floating("rows", rows)
+    checks.matrix("rows", rows, "[rows, in]")
+    checks.indices("counts", counts)
+    if weight.ndim != 3:
+        raise UsageError(f"weight must be [experts, out, in], not {list(weight.shape)}")
+    checks.shape("weight", weight, (*weight.shape[:2], rows.shape[1]), rows)
+    checks.shape("counts", counts, weight.shape[:1], rows)
+    rows, weight = for_products(rows, weight)
+    stored_in_out = weight.stride(1) == 1 and weight.stride(2) != 1
+    return grouped_op(rows, weight.mT if stored_in_out else weight, counts.int(), not stored_in_out, requested())
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype that a matrix product with x has here and now."""
+    return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype
+
+
+def for_products(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    """Cast as autocast would, which passes over custom ops."""
+    tensors = tuple(tensor.to(product_dtype(tensor)) for tensor in (x, *weights))
+    if any(tensor.dtype != tensors[0].dtype for tensor in tensors):
+        raise UsageError(f"the input is {x.dtype} but the experts are {weights[0].dtype}: cast one, or use autocast")
+    return tensors
+
+
+def activator(request: str, pre: Tensor, limit: float | None) -> ModuleType:
+    call = Call("swiglu", pre.device, pre.dtype, pre.shape[0], pre.shape[1] // 2, clamped=limit is not None)
+    return choose(request, call)
+
+
+def multiplier(request: str, rows: Tensor, weight: Tensor) -> ModuleType:
+    """One back end for all three products of a weight [E, out, in]."""
+    experts, out_dim, dim = weight.shape
+    return choose(request, Call("grouped_mm", rows.device, rows.dtype, len(rows), dim, experts=experts, out_dim=out_dim))
+
+
+@op("swiglu")
+def swiglu_op(pre: Tensor, limit: float | None, request: str) -> Tensor:
+    return activator(request, pre, limit).swiglu(pre, limit)
+
+
+@op("swiglu_backward")
+def swiglu_backward_op(grad: Tensor, pre: Tensor, limit: float | None, request: str) -> Tensor:
+    ones = pre.new_ones(len(pre), dtype=compute_dtype(pre.dtype))
+    return activator(request, pre, limit).swiglu_backward(grad, pre, ones, limit)[0]
+
+
+def _save_swiglu(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0])
+    ctx.settings = inputs[1:]
+
+
+def _swiglu_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return swiglu_backward_op(grad, *ctx.saved_tensors, *ctx.settings), None, None
+
+
+swiglu_op.register_fake(lambda pre, *_: pre.new_empty(pre.shape[0], pre.shape[1] // 2))
+swiglu_backward_op.register_fake(lambda grad, pre, *_: like(pre)[0])
+swiglu_op.register_autograd(_swiglu_backward, setup_context=_save_swiglu)
+
+
+@op("grouped_mm")
+def grouped_op(rows: Tensor, weight: Tensor, counts: Tensor, transpose: bool, request: str) -> Tensor:
+    """Each row times its expert's matrix of `weight`, or times its transpose."""
+    on_host = counts.device.type == "cpu"
+    if on_host and (counts.min() < 0 or counts.sum() > len(rows)):
+        raise UsageError(f"counts {counts.tolist()} must be 0 or more, and sum to at most the {len(rows)} rows")
+    out = multiplier(request, rows, weight).grouped_mm(rows, weight.mT if transpose else weight, counts)
+    if on_host:
+        out[int(counts.sum()) :] = 0
+        return out
+    return out.masked_fill_(torch.arange(len(rows), device=rows.device)[:, None] >= counts.sum(), 0)
+
+
+@op("grouped_mm_weight")
+def grouped_weight_op(left: Tensor, right: Tensor, weight: Tensor, counts: Tensor, request: str) -> Tensor:
+    return multiplier(request, left, weight).grouped_mm_weight(left, right, counts)
+
+
+def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.transpose, ctx.request = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _grouped_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    rows, weight, counts = ctx.saved_tensors
+    drows = dweight = None
+    if ctx.needs_input_grad[0]:
+        drows = grouped_op(grad, weight, counts, not ctx.transpose, ctx.request)
+    if ctx.needs_input_grad[1]:
+        dweight = grouped_weight_op(*((grad, rows) if ctx.transpose else (rows, grad)), weight, counts, ctx.request)
+    return drows, dweight, None, None, None
+
+
+grouped_op.register_fake(
+    lambda rows, weight, counts, transpose, _: rows.new_empty(rows.shape[0], weight.shape[1 if transpose else 2])
+)
+grouped_weight_op.register_fake(lambda left, right, weight, *_: like(weight)[0])
+grouped_op.register_autograd(_grouped_backward, setup_context=_save_grouped)

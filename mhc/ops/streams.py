@@ -1,0 +1,134 @@
+"""The two halves of a hyper-connection: read the streams into a branch, and write its output back.
+
+Shapes: x [..., n, dim]; h, y [..., dim]; pre, post [..., n]; res [..., n, n]; weight [R, n*dim]; bias [R].
+A linked read and write compute the same as a separate pair, with a cheaper backward: see `stream_ops`.
+"""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mhc.backends import requested
+from mhc.backends.interface import KINDS, Mixing, compute_dtype, part_sizes
+from mhc.backends.portable import streams as plain
+from mhc.errors import UsageError
+from mhc.ops import checks
+from mhc.ops.library import full_precision
+from mhc.ops.stream_ops import read_op, write_op
+
+MOST_STREAMS = 16
+MOST_LITE_STREAMS = 6
+
+
+class ReadState(NamedTuple):
+    """What a linked read hands to its write."""
+
+    x: Tensor
+    post: Tensor
+    res: Tensor
+    port: Tensor
+
+
+def read_streams(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    sinkhorn_iters: int = 20,
+    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+    *,
+    kind: str = "mhc",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The branch's input [..., dim] in x's dtype, and post [..., n] and res [..., n, n] in fp32."""
+    h, state = linked_read(x, weight, bias, scale, Mixing(kind, sinkhorn_iters, eps, norm_eps))
+    return h, state.post, state.res
+
+
+def write_streams(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
+    """`out[j] = sum_i res[i, j] * x[i] + post[j] * y`: [..., n, dim], in x's dtype."""
+    return _write(x, y, post, res, None)
+
+
+def linked_read(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing) -> tuple[Tensor, ReadState]:
+    return unflatten_read(x, read_op(*read_inputs(x, weight, bias, scale, mixing), *mixing, requested()))
+
+
+def linked_write(state: ReadState, y: Tensor) -> Tensor:
+    return _write(state.x.detach(), y, state.post, state.res.detach(), state.port)
+
+
+def coefficients(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing) -> tuple[Tensor, ...]:
+    """pre, post and res, in plain PyTorch under ordinary autograd."""
+    flat, weight, bias, scale = read_inputs(x, weight, bias, scale, mixing)
+    n = flat.shape[1]
+    with full_precision(x.device):
+        z, _ = plain.project(flat.to(weight.dtype), weight, mixing.norm_eps)
+        logits = z * plain.scale_rows(scale, part_sizes(mixing.kind, n)) + bias
+        return tuple(part.reshape(*x.shape[:-2], *part.shape[1:]) for part in plain.coefficients(logits, n, mixing))
+
+
+def check_mixing(streams: int, mixing: Mixing) -> None:
+    checks.one_of("kind", mixing.kind, KINDS)
+    checks.whole("streams", streams, 2, MOST_STREAMS)
+    checks.whole("sinkhorn_iters", mixing.iters)
+    checks.number("eps", mixing.eps, zero=True)
+    checks.number("norm_eps", mixing.norm_eps, zero=True)
+    if mixing.kind == "lite" and streams > MOST_LITE_STREAMS:
+        raise UsageError(
+            f"kind 'lite' mixes all {math.factorial(streams):,} permutations of {streams} streams, which is "
+            f"impractical: use at most {MOST_LITE_STREAMS} streams, or kind 'mhc'"
+        )
+
+
+def read_inputs(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing) -> tuple[Tensor, ...]:
+    """Check a read's tensors; give x one token axis and the parameters the compute dtype."""
+    _check_streams(x)
+    n, dim = x.shape[-2:]
+    if weight.ndim == 2 and weight.shape[1] != n * dim:
+        raise UsageError(
+            f"x has shape {list(x.shape)}, but the weight is for streams * dim = {weight.shape[1]}; "
+            "x must be [..., streams, dim], as mhc.expand_streams makes it"
+        )
+    check_mixing(n, mixing)
+    sizes = part_sizes(mixing.kind, n)
+    checks.shape("weight", weight, (sum(sizes), n * dim), x)
+    checks.shape("bias", bias, (sum(sizes),), x)
+    checks.shape("scale", scale, (len(sizes),), x)
+    return by_token(x, 2), *(tensor.to(compute_dtype(x.dtype)) for tensor in (weight, bias, scale))
+
+
+def unflatten_read(x: Tensor, results: tuple[Tensor, ...]) -> tuple[Tensor, ReadState]:
+    h, post, res = (part.view(*x.shape[:-2], *part.shape[1:]) for part in results[:3])
+    return h, ReadState(x, post, res, results[3])
+
+
+def by_token(tensor: Tensor, axes: int) -> Tensor:
+    """Join all but the last `axes` axes into one."""
+    if tensor.ndim == axes + 1:
+        return tensor
+    return tensor.reshape(math.prod(tensor.shape[:-axes]), *tensor.shape[-axes:])
+
+
+def _check_streams(x: Tensor) -> None:
+    checks.floating("x", x)
+    if x.ndim < 2 or 0 in x.shape[-2:]:
+        raise UsageError(f"x must be [..., streams, dim], as mhc.expand_streams makes it, not {list(x.shape)}")
+
+
+def _write(x: Tensor, y: Tensor, post: Tensor, res: Tensor, port: Tensor | None) -> Tensor:
+    _check_streams(x)
+    *leading, n, dim = x.shape
+    checks.floating("y, the branch's output,", y)
+    checks.shape("y, the branch's output,", y, (*leading, dim), x)
+    checks.shape("post", post, (*leading, n), x)
+    checks.shape("res", res, (*leading, n, n), x)
+    return write_op(by_token(x, 2), *write_inputs(x, y, post, res), port, requested()).view(x.shape)
+
+
+def write_inputs(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    dtype = compute_dtype(x.dtype)
+    if compute_dtype(y.dtype) != dtype:  # Back ends mix fp32 and the half dtypes, but not fp64.
+        y = y.to(dtype)
+    return by_token(y, 1), by_token(post, 1).to(dtype), by_token(res, 2).to(dtype)
