@@ -50,7 +50,7 @@ def tokenize(documents: Iterable[Iterable[str]], tokenizer: Tokenizer) -> Iterat
         if isinstance(tokenizer, LibraryTokenizer):
             characters.update(*(piece.text for piece in batch))
             if tokenizer.unknown_id is not None:
-                unknown += np.count_nonzero(block == tokenizer.unknown_id)
+                unknown += int(np.count_nonzero(block == tokenizer.unknown_id))
         yield block, sum(piece.begins_document for piece in batch)
     _warn_of_losses(tokenizer, unknown, characters)
 
