@@ -1,0 +1,48 @@
+"""Manifold-constrained hyper-connections and mixture-of-experts layers with quantised dispatch."""
+
+import os
+from typing import TYPE_CHECKING
+
+from mhc import backends, models, nn, ops
+from mhc.backends import use_backend
+from mhc.nn import (
+    HyperConnection,
+    HyperSequential,
+    MoE,
+    ReduceStreams,
+    aux_loss,
+    discard_balance,
+    expand_streams,
+    param_groups,
+    update_balance,
+)
+
+if TYPE_CHECKING:
+    from mhc.models import Transformer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "HyperConnection",
+    "HyperSequential",
+    "MoE",
+    "ReduceStreams",
+    "aux_loss",
+    "backends",
+    "discard_balance",
+    "expand_streams",
+    "load_model",
+    "models",
+    "nn",
+    "ops",
+    "param_groups",
+    "update_balance",
+    "use_backend",
+]
+
+
+def load_model(path: str | os.PathLike[str]) -> "Transformer":
+    """The model in a run folder, a checkpoint or an export, in eval mode, on the CPU."""
+    from mhc.formats import load
+
+    return load.load_model(path)

@@ -95,8 +95,13 @@ def _first_use(name: str, call: Call) -> str | None:
         mismatch = selfcheck.fault(module(name), call)
         if mismatch is None:
             return None
-        topic, fault = f"{name} {call.op}", f"the {name} back end's {call.op} failed its self-check: {mismatch}"
+        topic, fault = (
+            f"{name} {call.op}",
+            f"the {name} back end's {call.op} failed its self-check: {mismatch}",
+        )
     if topic not in _warned:
         _warned.add(topic)
-        warnings.warn(f"mhc: {fault}. Using the portable path; see `mhc doctor`.", RuntimeWarning, stacklevel=2)
+        warnings.warn(
+            f"mhc: {fault}. Using the portable path; see `mhc doctor`.", RuntimeWarning, stacklevel=2
+        )
     return fault

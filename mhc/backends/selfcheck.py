@@ -70,7 +70,9 @@ class _Inputs:
         self.generator = torch.Generator().manual_seed(0)
 
     def fp32(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu").to(self.call.device)
+        return torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu").to(
+            self.call.device
+        )
 
     def data(self, *shape: int) -> Tensor:
         return self.fp32(*shape).to(self.call.dtype)
@@ -81,7 +83,10 @@ class _Inputs:
 
 def _sinkhorn(call: Call, draw: _Inputs) -> Trial:
     logits, grad = (draw.fp32(call.tokens, call.streams, call.streams) for _ in range(2))
-    return lambda b: [b.sinkhorn(logits, call.iters, 1e-6), b.sinkhorn_backward(grad, logits, call.iters, 1e-6)]
+    return lambda b: [
+        b.sinkhorn(logits, call.iters, 1e-6),
+        b.sinkhorn_backward(grad, logits, call.iters, 1e-6),
+    ]
 
 
 def _read(call: Call, draw: _Inputs) -> Trial:
@@ -102,7 +107,11 @@ def _write(call: Call, draw: _Inputs) -> Trial:
     t, n, dim = call.tokens, call.streams, call.dim
     x, grad, y = draw.data(t, n, dim), draw.data(t, n, dim), draw.data(t, dim)
     post, res = draw.fp32(t, n), draw.fp32(t, n, n)
-    return lambda b: [b.write(x, y, post, res), *b.write_backward(grad, y, post), *b.mix_backward(grad, x, res)]
+    return lambda b: [
+        b.write(x, y, post, res),
+        *b.write_backward(grad, y, post),
+        *b.mix_backward(grad, x, res),
+    ]
 
 
 def _dispatch(call: Call, draw: _Inputs) -> Trial:
@@ -119,7 +128,12 @@ def _dispatch(call: Call, draw: _Inputs) -> Trial:
         rows, scales, plan = b.dispatch(x, expert_idx, bins, call.quant, scale, offset)
         if call.quant == "none" or scale is not None:
             return [rows, scales, *plan]
-        return [rows, scales, *plan, b.dispatch(x, expert_idx, bins, call.quant, dequantize=True, plan=plan)[0]]
+        return [
+            rows,
+            scales,
+            *plan,
+            b.dispatch(x, expert_idx, bins, call.quant, dequantize=True, plan=plan)[0],
+        ]
 
     return run
 

@@ -50,7 +50,9 @@ def routed_swiglu(
     return routed_op(x, expert_idx.int(), weights, gate_up, down, quant, limit, requested())[0]
 
 
-def _rows(request: str, x: Tensor, expert_idx: Tensor, experts: int, quant: str, plan: Plan | None) -> tuple[Tensor, Plan]:
+def _rows(
+    request: str, x: Tensor, expert_idx: Tensor, experts: int, quant: str, plan: Plan | None
+) -> tuple[Tensor, Plan]:
     bins = Bins(experts, 0, experts)
     backend = dispatcher(request, x, expert_idx.shape[1], bins, quant)
     rows, _, plan = backend.dispatch(x, expert_idx, bins, quant, dequantize=True, plan=plan)
@@ -59,7 +61,14 @@ def _rows(request: str, x: Tensor, expert_idx: Tensor, experts: int, quant: str,
 
 @op("routed_swiglu")
 def routed_op(
-    x: Tensor, expert_idx: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, quant: str, limit: float | None, request: str
+    x: Tensor,
+    expert_idx: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    quant: str,
+    limit: float | None,
+    request: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The output; then the pre-activations and the plan, for backward."""
     rows, plan = _rows(request, x, expert_idx, len(down), quant, None)
@@ -95,7 +104,11 @@ def routed_backward_op(
     request: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of x, weights, gate_up and down; the last two are empty for frozen experts."""
-    plan, first, second = Plan(dest, order, counts), multiplier(request, pre, gate_up), multiplier(request, pre, down)
+    plan, first, second = (
+        Plan(dest, order, counts),
+        multiplier(request, pre, gate_up),
+        multiplier(request, pre, down),
+    )
     # Each `del` frees T*k rows before the next are made.
     grad_rows, _ = _rows(request, grad, expert_idx, len(down), "none", plan)
     dhidden = second.grouped_mm(grad_rows, down, counts)
@@ -107,14 +120,18 @@ def routed_backward_op(
     if frozen:
         dgate_up = gate_up.new_empty(0)
     else:
-        dgate_up = first.grouped_mm_weight(dpre, _rows(request, x, expert_idx, len(down), quant, plan)[0], counts)
+        dgate_up = first.grouped_mm_weight(
+            dpre, _rows(request, x, expert_idx, len(down), quant, plan)[0], counts
+        )
     drows, dest = first.grouped_mm(dpre, gate_up, counts), dest.view(weights.shape)
     dx = combiner(request, drows, dest).combine(drows, dest, torch.ones_like(weights))
     return dx, take(dweights, plan.dest).view(weights.shape), dgate_up, ddown
 
 
 @routed_backward_op.register_fake
-def _(grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> Any:
+def _(
+    grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *rest: Any
+) -> Any:
     frozen = rest[4]
     return *like(x, weights), *((x.new_empty(0), x.new_empty(0)) if frozen else like(gate_up, down))
 

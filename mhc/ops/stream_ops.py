@@ -36,7 +36,15 @@ def _port(x: Tensor) -> Tensor:
 
 @op("read_streams", port_out=3)
 def read_op(
-    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, kind: str, iters: int, eps: float, norm_eps: float, request: str
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    kind: str,
+    iters: int,
+    eps: float,
+    norm_eps: float,
+    request: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """h, post, res, the port, z and inv_rms."""
     mixing = Mixing(kind, iters, eps, norm_eps)
@@ -74,7 +82,9 @@ def read_backward_op(
     return backend.read_backward(x, weight, bias, scale, z, inv_rms, dh, dpost, dres, dmixed, mixing, *extra)
 
 
-def read_gradients(saved: tuple[Tensor, ...], grads: tuple[Tensor | None, ...], settings: tuple[Any, ...]) -> Any:
+def read_gradients(
+    saved: tuple[Tensor, ...], grads: tuple[Tensor | None, ...], settings: tuple[Any, ...]
+) -> Any:
     """The gradients of x, weight, bias and scale, from those of the outputs that were used."""
     (t, n, dim), (dh, dpost, dres, dmixed) = saved[0].shape, grads[:4]
     dh = saved[0].new_zeros(t, dim) if dh is None else dh

@@ -61,7 +61,12 @@ def coefficients_backward(
 
 
 def read(
-    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing, sinkhorn_by: ModuleType = stochastic
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    mixing: Mixing,
+    sinkhorn_by: ModuleType = stochastic,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """h, post and res; then z and inv_rms, for backward. Only this back end takes `sinkhorn_by`."""
     n, wide = x.shape[1], x.to(weight.dtype)

@@ -1,0 +1,107 @@
+"""Router parts that decide which experts a token goes to.
+
+Shapes: scores [T, E]; expert_idx, weights [T, k].
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from mhc.errors import UsageError
+from mhc.ops import checks
+
+
+@dataclass
+class Routing:
+    """What a router decided for T tokens."""
+
+    expert_idx: Tensor  # [T, k]; -1 for a masked token or a dropped slot
+    weights: Tensor  # [T, k]
+    chosen: Tensor  # [T, k]: expert_idx before any slot was dropped
+    logits: Tensor  # [T, E]
+    scores: Tensor  # [T, E]
+    real: Tensor  # [sequences, length], T in all: True on tokens that are not masked
+
+
+def count_slots(expert_idx: Tensor, num_experts: int) -> Tensor:
+    """How often each expert occurs along the last axis, leaving out -1: [..., slots] -> [..., E]."""
+    counts = expert_idx.new_zeros(*expert_idx.shape[:-1], num_experts + 1)
+    return counts.scatter_add(-1, expert_idx + 1, torch.ones_like(expert_idx))[..., 1:]
+
+
+def best(scores: Tensor, k: int) -> Tensor:
+    """The indices of the k highest scores, best first. Ties go to the lower index, which `topk` does not promise."""
+    return scores.sort(dim=-1, descending=True, stable=True).indices[..., :k].contiguous()
+
+
+@dataclass(frozen=True)
+class TopK:
+    """The k experts with the highest biased scores."""
+
+    name: ClassVar[str] = "top-k"
+
+    def check(self, num_experts: int, top_k: int) -> None:
+        """Raise if this part cannot serve such a router."""
+
+    def __call__(self, scores: Tensor, top_k: int) -> Tensor:
+        return best(scores, top_k)
+
+
+@dataclass(frozen=True)
+class GroupLimited:
+    """DeepSeek-V3's choice: top k within the `keep` of `groups` groups whose two best scores sum highest."""
+
+    name: ClassVar[str] = "groups"
+    groups: int
+    keep: int
+
+    def check(self, num_experts: int, top_k: int) -> None:
+        checks.whole("groups", self.groups)
+        checks.whole("keep", self.keep, 1, self.groups)
+        if num_experts % self.groups:
+            raise UsageError(f"{num_experts} experts do not divide into {self.groups} groups")
+        if self.keep * num_experts // self.groups < top_k:
+            raise UsageError(
+                f"{self.keep} groups of {num_experts // self.groups} hold fewer than top_k={top_k} experts"
+            )
+
+    def __call__(self, scores: Tensor, top_k: int) -> Tensor:
+        grouped = scores.unflatten(-1, (self.groups, -1))
+        merit = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
+        shut = torch.ones_like(merit, dtype=torch.bool).scatter(-1, best(merit, self.keep), False)
+        return best(grouped.masked_fill(shut[..., None], -math.inf).flatten(-2), top_k)
+
+
+@dataclass(frozen=True)
+class HashTable:
+    """Each token id has fixed experts, in the router's buffer `table`. The scores still give their weights."""
+
+    name: ClassVar[str] = "hash"
+    vocab_size: int
+    seed: int = 0
+
+    def check(self, num_experts: int, top_k: int) -> None:
+        checks.whole("vocab_size", self.vocab_size)
+
+    def table(self, num_experts: int, top_k: int) -> Tensor:
+        """[vocab_size, k]. Each run of E ids uses every expert k times, so neighbouring (common) ids spread out."""
+        generator = torch.Generator().manual_seed(self.seed)
+        runs = math.ceil(self.vocab_size / num_experts)
+        shuffled = torch.rand(
+            runs, num_experts, generator=generator, dtype=torch.float32, device="cpu"
+        ).argsort()
+        return shuffled.repeat(1, top_k).view(-1, top_k)[: self.vocab_size]
+
+
+def drop_overflow(expert_idx: Tensor, priority: Tensor | None, capacity: Tensor, num_experts: int) -> Tensor:
+    """Give each expert at most `capacity` slots: its first, or those of highest `priority` [T, k]. The rest get -1."""
+    ids = expert_idx.flatten()
+    slot = torch.arange(ids.shape[0], device=ids.device)
+    queue = slot if priority is None else best(priority.flatten(), ids.shape[0])
+    expert, position = ids[queue].sort(stable=True)
+    counts = count_slots(ids + 1, num_experts + 1)
+    rank = slot - (counts.cumsum(0) - counts)[expert + 1]
+    return ids.scatter(0, queue[position], torch.where(rank < capacity, expert, -1)).view_as(expert_idx)

@@ -1,0 +1,73 @@
+"""Going from one residual stream to several, and back."""
+
+import math
+
+import torch
+from einops import einsum
+from torch import Tensor, nn
+
+from mhc.backends.interface import compute_dtype
+from mhc.errors import UsageError
+from mhc.nn.precision import KeepsFloat32, wide_empty
+from mhc.ops import checks
+from mhc.ops.library import full_precision
+from mhc.ops.streams import MOST_STREAMS
+
+
+def expand_streams(x: Tensor, streams: int) -> Tensor:
+    """[..., dim] -> [..., streams, dim]: every stream starts as a copy of x."""
+    checks.whole("streams", streams, 2, MOST_STREAMS)
+    return x.unsqueeze(-2).expand(*x.shape[:-1], streams, x.shape[-1]).contiguous()
+
+
+def check_streams(x: Tensor, streams: int, dim: int) -> None:
+    checks.floating("x", x)
+    if tuple(x.shape[-2:]) != (streams, dim):
+        raise UsageError(
+            f"expected streams of shape [..., {streams}, {dim}], not {list(x.shape)}: "
+            f"make them once, before the first connection, with mhc.expand_streams(x, {streams})"
+        )
+
+
+class ReduceStreams(KeepsFloat32):
+    """[..., streams, dim] -> [..., dim]: the mean, or DeepSeek-V4's learned head, which starts as the mean.
+
+    The head weighs the streams as a connection's `pre` does: `sigmoid(scale * z + bias) + eps`.
+    """
+
+    def __init__(
+        self, dim: int, streams: int, learned: bool = False, *, eps: float = 1e-6, norm_eps: float = 1e-6
+    ) -> None:
+        super().__init__()
+        checks.whole("dim", dim)
+        checks.whole("streams", streams, 2, MOST_STREAMS)
+        self.dim, self.streams, self.learned, self.eps, self.norm_eps = dim, streams, learned, eps, norm_eps
+        if learned:
+            self.weight = nn.Parameter(wide_empty(streams, streams * dim))
+            self.bias = nn.Parameter(wide_empty(streams))
+            self.scale = nn.Parameter(wide_empty(1))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.learned:
+            share = 1 / self.streams - self.eps
+            nn.init.zeros_(self.weight)
+            nn.init.constant_(self.bias, math.log(share / (1 - share)))
+            nn.init.constant_(self.scale, 0.01)
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_streams(x, self.streams, self.dim)
+        wide = x.to(compute_dtype(x.dtype))
+        if not self.learned:
+            # Unlike mean's, this backward divides before it spreads over the streams.
+            return (wide.sum(-2) / self.streams).to(x.dtype)
+        with full_precision(x.device):
+            v = wide.flatten(-2)
+            z = (v @ self.weight.to(v.dtype).T) * torch.rsqrt(
+                v.square().mean(-1, keepdim=True) + self.norm_eps
+            )
+            pre = torch.sigmoid(self.scale * z + self.bias) + self.eps
+            return einsum(pre.to(v.dtype), wide, "... n, ... n d -> ... d").to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, streams={self.streams}, learned={self.learned}"
