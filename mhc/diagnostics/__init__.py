@@ -1,0 +1,1 @@
+"""Health metrics of connections and routers, and the report over runs."""

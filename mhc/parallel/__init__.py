@@ -1,0 +1,1 @@
+"""Expert parallelism: token exchange between ranks, and sharding of a model."""
