@@ -1,0 +1,9 @@
+path: null # a file, folder or glob; null is the source of Python's standard library
+val_path: null # null holds out the end of `path`
+val_fraction: 0.1
+tokenizer: bytes # or a hub name, or a tokenizer.json
+text_field: text
+encoding: null
+seq_len: 128
+batch_size: 16 # sequences per optimiser step, over all ranks
+micro_batch_size: null # sequences per forward pass on one rank; null is the rank's whole share

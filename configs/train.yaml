@@ -1,0 +1,44 @@
+defaults:
+  - model: default
+  - data: default
+  - optim: adamw
+  - trainer: default
+  - _self_
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+run_dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
+resume: null # auto: go on from run_dir's last checkpoint, if any; or a checkpoint's path
+max_skipped_steps: 5 # stop after this many non-finite steps in a row
+tensorboard: false
+
+checkpoint:
+  every: 100 # steps; 0 saves only at the end and on a signal
+  keep: 2
+  sharded: false # each rank writes its own part, in a folder
+
+parallel:
+  experts: 1 # ranks that share out the experts
+  quantize_all: false # also quantise the return trip and both gradient exchanges
+
+sample: # printed at the end
+  prompt: "\n"
+  tokens: 200
+  temperature: 0.8
+
+hydra:
+  # The run folder is made only once the settings have passed their checks, so Hydra makes none.
+  run:
+    dir: .
+  output_subdir: null
+  sweep:
+    dir: ${run_dir}
+    subdir: ${hydra.job.num}
+  job:
+    name: train
+    chdir: false
+  help:
+    app_name: mhc train
+    header: Train a language model with mHC and MoE layers. Change a setting with KEY=VALUE; sweep with -m KEY=A,B.

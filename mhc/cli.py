@@ -1,0 +1,101 @@
+"""The `mhc` command. A subcommand is an `add_*` function, listed in COMMANDS, and a handler.
+
+Handlers import what they need when they run, so that no command pays for another's imports.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Sequence
+
+from mhc.errors import MissingExtraError, UsageError
+
+Handler = Callable[[argparse.Namespace], int | None]
+AddCommand = Callable[[str, str, Handler], argparse.ArgumentParser]
+
+
+def add_train(command: AddCommand) -> None:
+    command("train", "train a language model; takes Hydra's KEY=VALUE settings", train)
+
+
+def train(args: argparse.Namespace) -> int:
+    from mhc.training.app import main
+
+    return main(args.settings)
+
+
+def add_prepare(command: AddCommand) -> None:
+    parser = command("prepare", "tokenise a corpus ahead of training", prepare)
+    parser.add_argument("path", metavar="PATH", help="a file, folder or glob")
+    parser.add_argument("--tokenizer", default="bytes", help="bytes (default), a hub name or a tokenizer.json")
+    parser.add_argument("--text-field", default="text", help="the key or column with the text (default: text)")
+    parser.add_argument("--encoding", help="of the text files, if it is not UTF-8")
+
+
+def prepare(args: argparse.Namespace) -> None:
+    from mhc import data
+
+    tokenizer = data.load_tokenizer(args.tokenizer)
+    corpus = data.prepare(args.path, tokenizer, text_field=args.text_field, encoding=args.encoding)
+    print(json.dumps({"documents": corpus.documents, "tokens": len(corpus.tokens), "sha256": corpus.sha256}))
+
+
+def add_generate(command: AddCommand) -> None:
+    parser = command("generate", "continue a prompt with a trained model", generate)
+    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or an export")
+    parser.add_argument("--prompt", default="", help="the text to continue (default: start a new document)")
+    parser.add_argument("--tokens", type=int, default=200, help="the most tokens to add (default: 200)")
+    parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (default: 0.8)")
+    parser.add_argument("--top-k", type=int, help="sample among this many of the likeliest tokens")
+    parser.add_argument("--seed", type=int, help="makes the sample repeatable")
+
+
+def generate(args: argparse.Namespace) -> None:
+    from mhc.formats.load import load_saved
+
+    for flag, value, least in [
+        ("--tokens", args.tokens, 0),
+        ("--temperature", args.temperature, 0),
+        ("--top-k", args.top_k, 1),
+    ]:
+        if value is not None and not value >= least:
+            raise UsageError(f"{flag} must be {least} or more, not {value}")
+    saved = load_saved(args.run)
+    print(saved.complete(args.prompt, args.tokens, temperature=args.temperature, top_k=args.top_k, seed=args.seed))
+
+
+COMMANDS = [add_train, add_prepare, add_generate]
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mhc", description="Train and use mHC + MoE language models.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, handler: Handler) -> argparse.ArgumentParser:
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(handler=handler)
+        return subparser
+
+    for add in COMMANDS:
+        add(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    argv = sys.argv[1:] if argv is None else list(argv)
+    if argv[:1] == ["train"]:  # Hydra parses the rest, --help included.
+        args = argparse.Namespace(handler=train, settings=argv[1:])
+    else:
+        args = build_parser().parse_args(argv)
+    try:
+        return args.handler(args) or 0
+    except (UsageError, MissingExtraError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

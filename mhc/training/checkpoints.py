@@ -1,0 +1,156 @@
+"""The callback that claims the run folder, resumes, saves, and stops on a signal."""
+
+import signal
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from mhc.files import flush_to_disk, written_whole
+from mhc.formats.checkpoint import HEADER_FILE, read_checkpoint, shard_file, step_file, write_part
+from mhc.training import ranks, state
+from mhc.training.data import TextData
+from mhc.training.folder import RunFolder
+from mhc.training.metrics import Metrics
+from mhc.training.module import LanguageModel, Progress
+from mhc.training.resume import check_resume
+from mhc.training.signals import StopSignals
+
+
+class Checkpoints(Callback):
+    """Takes the place of Lightning's checkpointing, which a kill or a signal can catch halfway."""
+
+    def __init__(self, module: LanguageModel, data: TextData, folder: RunFolder, metrics: Metrics) -> None:
+        self.module, self.data, self.folder, self.metrics = module, data, folder, metrics
+        self.settings = module.config["checkpoint"]
+        self.signals = StopSignals()
+        self.start: Path | None = None
+        self.saved_step: int | None = None  # that of the folder's last checkpoint
+        self.counted_from = 0  # the step of the last save, or of the start
+
+    def setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if len({identity["sha256"] for identity in ranks.gather(self.data.identity)}) > 1:
+            raise ranks.RunStopped("the ranks have read different corpora: give each node the same data.path")
+        # Under torchrun, each rank has named the default run_dir by its own clock.
+        self.folder.path, self.start, self.saved_step, self.module.progress = ranks.on_first_rank(self._claim)
+
+    def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
+        ranks.on_every_rank(lambda: self._restore(trainer))
+
+    def on_train_start(self, *_: Any) -> None:
+        self.signals.catch()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        progress, every = self.module.progress, self.settings["every"]
+        if number := ranks.largest(self.signals.received, self.module.device):
+            self.save(trainer)
+            raise ranks.Interrupted(
+                f"{signal.Signals(number).name} came, and step {progress.step} is saved. "
+                f"Go on with run_dir={self.folder.path} resume=auto",
+                number,
+            )
+        # While steps fail, the weights are suspect: they must not push a good checkpoint out.
+        if every and progress.step // every > self.counted_from // every and not progress.skipped_in_a_row:
+            self.save(trainer)
+
+    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        self.save(trainer)
+        self.signals.release()
+        if number := ranks.largest(self.signals.received, self.module.device):
+            raise ranks.Interrupted(f"the last step is saved in {self.folder.path}; resume=auto validates it", number)
+
+    def close(self) -> None:
+        self.signals.release()
+        self.folder.close()
+
+    def save(self, trainer: Trainer) -> None:
+        """Write the present step's checkpoint, unless it is there. All ranks call this."""
+        step = self.module.progress.step
+        if step == self.saved_step:
+            return
+        with self.metrics.clock_stopped():
+            sections = state.live_tensors(self.module.model, trainer.optimizers[0])
+            if bad := [name for name in ranks.gather(state.first_non_finite(sections)) if name]:
+                raise ranks.RunStopped(
+                    f"{bad[0]} is not finite after step {step}, so that step was not saved. Try a lower optim.lr"
+                )
+            header = self._header() | {"precision_state": trainer.precision_plugin.state_dict()}
+            target = self.folder.checkpoints / step_file(step)
+            try:
+                ranks.on_first_rank(self.metrics.sync)  # The log must reach as far as any checkpoint.
+                if self.settings["sharded"]:
+                    _write_sharded(target, header | {"shards": trainer.world_size}, sections)
+                else:
+                    content = header | state.gathered(sections)
+                    ranks.on_first_rank(lambda: _write_single(target, content))
+                ranks.on_first_rank(lambda: self.folder.publish(step, self.settings["keep"]))
+            except ranks.RunStopped as error:
+                intact = "" if self.saved_step is None else f" The checkpoint of step {self.saved_step} is whole."
+                raise ranks.RunStopped(
+                    f"cannot save {target}: {error}.{intact} Mend that, then go on with resume=auto"
+                ) from error
+        self.saved_step = self.counted_from = step
+
+    def _header(self) -> dict[str, Any]:
+        return {
+            "global_step": self.module.progress.step,
+            "progress": asdict(self.module.progress),
+            "config": self.module.config,
+            "model_config": self.module.model_config,
+            "tokenizer": self.data.tokenizer.state(),
+            "corpus": self.data.identity,
+        }
+
+    def _claim(self) -> tuple[Path, Path | None, int | None, Progress]:
+        """Nothing in the folder changes until the checkpoint to go on from has passed its checks."""
+        resume = self.module.config["resume"]
+        start = self.folder.choose_start(None if resume is None else str(resume))
+        progress, saved_step = Progress(), None
+        if start is not None:
+            checkpoint = read_checkpoint(start)
+            changes = check_resume(checkpoint, self._header())
+            progress = Progress(**checkpoint.header["progress"])
+            ranks.say("\n  note: ".join([f"Resuming after step {progress.step}, from {start}", *changes]))
+            saved_step = progress.step if self.folder.holds(start) else None
+        elif resume is not None:
+            ranks.say(f"{self.folder.path} has no checkpoint yet: starting afresh")
+        self.folder.open(self.module.config, start, progress.step)
+        self.metrics.open(progress.step)
+        return self.folder.path, start, saved_step, progress
+
+    def _restore(self, trainer: Trainer) -> None:
+        step = self.counted_from = self.module.progress.step
+        if self.start is None:
+            return
+        checkpoint = read_checkpoint(self.start, verify=False)  # Rank 0 has verified it.
+        state.restore(self.module.model, trainer.optimizers[0], checkpoint)
+        if precision_state := checkpoint.header["precision_state"]:
+            trainer.precision_plugin.load_state_dict(precision_state)
+        # This is what `trainer.global_step` reads.
+        trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_by(step)
+
+
+def _write_single(target: Path, content: dict[str, Any]) -> None:
+    with written_whole(target) as partial:
+        write_part(partial, content)
+
+
+def _write_sharded(target: Path, header: dict[str, Any], sections: state.Sections) -> None:
+    """Every rank writes into one hidden folder, which rank 0 renames when all have finished."""
+    with ExitStack() as unfinished:
+
+        def begin() -> Path:
+            partial = unfinished.enter_context(written_whole(target))
+            partial.mkdir()
+            write_part(partial / HEADER_FILE, header)
+            return partial
+
+        def write_shard() -> None:
+            write_part(file, state.own_pieces(sections))
+            flush_to_disk(file)
+
+        file = ranks.on_first_rank(begin) / shard_file(ranks.rank())
+        ranks.on_every_rank(write_shard)
+        ranks.on_first_rank(unfinished.close)

@@ -1,0 +1,142 @@
+"""Everything that depends on the kind of device: accelerator, strategy, precision and memory readings."""
+
+import os
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator, MPSAccelerator
+from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy, Strategy
+
+from mhc.errors import UsageError
+
+# `auto` takes the first that is available.
+ACCELERATORS: dict[str, type[Accelerator]] = {
+    "cuda": CUDAAccelerator,
+    "mps": MPSAccelerator,
+    "cpu": CPUAccelerator,
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What `trainer.accelerator`, `devices`, `num_nodes` and `precision` come to on this machine."""
+
+    name: str
+    accelerator: Accelerator
+    devices: Any  # as Lightning takes them: a count or a list of indices
+    num_nodes: int
+    precision: str
+
+    @property
+    def local_devices(self) -> list[torch.device]:
+        return self.accelerator.get_parallel_devices(self.devices)
+
+    @property
+    def world_size(self) -> int:
+        return len(self.local_devices) * self.num_nodes
+
+    def strategy(self) -> Strategy:
+        if self.world_size == 1:
+            return SingleDeviceStrategy(self.local_devices[0])
+        # This strategy only connects the ranks; `mhc.parallel.shard_model` lays the model out over them.
+        return ModelParallelStrategy(data_parallel_size=self.world_size, tensor_parallel_size=1)
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        return {
+            "accelerator": self.accelerator,
+            "devices": self.devices,
+            "num_nodes": self.num_nodes,
+            "precision": self.precision,
+            "strategy": self.strategy(),
+            # One device needs nothing from a cluster, so SLURM's variables must not be held against it.
+            "plugins": [LightningEnvironment()] if self.world_size == 1 else [],
+        }
+
+
+def choose_hardware(trainer: dict[str, Any]) -> Hardware:
+    """Resolve the `trainer` section's device settings, or say why this machine cannot meet them."""
+    name = _accelerator_name(trainer["accelerator"])
+    accelerator = ACCELERATORS[name]()
+    devices, num_nodes = _under_torchrun(trainer["devices"], trainer["num_nodes"])
+    if name == "mps" and isinstance(devices, int) and devices * num_nodes > 1:
+        raise UsageError("MPS has one device: add trainer.accelerator=cpu to run several ranks")
+    try:
+        devices = accelerator.parse_devices(accelerator.auto_device_count() if devices == "auto" else devices)
+    except (MisconfigurationException, TypeError, ValueError) as error:
+        raise UsageError(f"trainer.devices={devices} does not suit the {name} accelerator: {error}") from error
+    hardware = Hardware(name, accelerator, devices, num_nodes, _precision(trainer["precision"], name))
+    if hardware.world_size > 1 and hardware.precision not in ("32-true", "bf16-mixed"):
+        raise UsageError(
+            f"trainer.precision={hardware.precision} runs on one device only: use 32-true or bf16-mixed"
+        )
+    return hardware
+
+
+def _accelerator_name(wanted: str) -> str:
+    available = [name for name, kind in ACCELERATORS.items() if kind.is_available()]
+    meant = {"auto": available, "gpu": ["cuda", "mps"]}.get(wanted, [wanted])
+    for name in meant:
+        if name in available:
+            return name
+    raise UsageError(f"trainer.accelerator={wanted} is not available here: use auto or {' or '.join(available)}")
+
+
+def _under_torchrun(devices: Any, num_nodes: int) -> tuple[Any, int]:
+    """torchrun has already started the ranks, so its counts hold."""
+    if "LOCAL_WORLD_SIZE" not in os.environ or "TORCHELASTIC_RUN_ID" not in os.environ:
+        return devices, num_nodes
+    local = int(os.environ["LOCAL_WORLD_SIZE"])
+    nodes = int(os.environ["WORLD_SIZE"]) // local
+    count = len(devices) if isinstance(devices, list) else devices
+    if count not in (1, -1, "auto", local) or num_nodes not in (1, nodes):
+        raise UsageError(
+            f"torchrun started {local} ranks on each of {nodes} nodes, but trainer.devices={devices} and "
+            f"trainer.num_nodes={num_nodes}: leave both out, or make them agree"
+        )
+    return devices if count == local else local, nodes
+
+
+def _precision(wanted: str | int, accelerator: str) -> str:
+    if wanted == "auto":
+        fast_bf16 = accelerator == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return "bf16-mixed" if fast_bf16 else "32-true"
+    aliases = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+    precision = aliases.get(str(wanted), str(wanted))
+    known = [*aliases.values(), "bf16-true"]
+    if precision not in known:
+        raise UsageError(f"trainer.precision must be auto or one of {', '.join(known)}, not {wanted!r}")
+    return precision
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seed the CPU and one device; `torch.manual_seed` visits every kind, too slowly for each step."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    """Forget the peak of an earlier job of a sweep, where the system allows it."""
+    if device.type not in ("cpu", "mps"):
+        torch.get_device_module(device).reset_peak_memory_stats(device)
+    elif sys.platform == "linux":
+        with suppress(OSError):  # Some containers forbid it; the peak is then the process's.
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """The most memory, in MiB, that tensors have taken on a device, or that this process has on the CPU."""
+    if device.type not in ("cpu", "mps"):
+        return torch.get_device_module(device).max_memory_allocated(device) / 2**20
+    if sys.platform == "win32":
+        return float("nan")
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**20 if sys.platform == "darwin" else 2**10)

@@ -1,0 +1,52 @@
+"""Finding the layer in which a step's numbers first stop being finite."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mhc.training import ranks
+from mhc.training.state import local_part
+
+
+def find_culprit(model: nn.Module, forward_and_backward: Callable[[], object]) -> str:
+    """Repeat a step with every module watched, and say what went wrong first. All ranks call this."""
+    checks: list[tuple[str, bool]] = []  # in the order in which the values were computed
+
+    def watch_input(name: str, module: nn.Module, inputs: Any) -> None:
+        checks.append((f"the input of {name}", _finite(inputs)))
+
+    def watch_output(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        checks.append((f"the output of {name} ({type(module).__name__})", _finite(output)))
+
+    weights = list(model.named_parameters())
+    checks += [(f"the weight {name}", _finite(weight)) for name, weight in weights]
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name:
+                hooks.enter_context(module.register_forward_pre_hook(partial(watch_input, name)))
+                hooks.enter_context(module.register_forward_hook(partial(watch_output, name)))
+        forward_and_backward()
+    checks += [(f"the gradient of {name}", _finite(weight.grad)) for name, weight in reversed(weights)]
+
+    first = next(((order, what) for order, (what, finite) in enumerate(checks) if not finite), None)
+    if found := [finding for finding in ranks.gather(first) if finding]:
+        return f"the first non-finite value is in {min(found)[1]}"
+    sizes = [
+        (float(local_part(weight.grad).abs().max()), name)
+        for name, weight in weights
+        if weight.grad is not None and local_part(weight.grad).numel()
+    ]
+    size, name = max(ranks.gather(max(sizes)))
+    return f"every layer's values are finite but their sum is not; the largest gradient, {size:.3g}, is {name}'s"
+
+
+def _finite(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_finite, value))
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return bool(torch.isfinite(local_part(value)).all())
+    return True

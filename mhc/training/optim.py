@@ -1,0 +1,97 @@
+"""The optimisers that `optim.*` describes, and their learning-rate schedule."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import AdamW, Optimizer
+
+import mhc
+from mhc.models import Transformer
+from mhc.nn import Router
+from mhc.training.muon import Muon
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A linear warm-up, then a fall to `final_fraction`. It has no state, so it resumes exactly."""
+
+    shape: str
+    warmup_steps: int
+    total_steps: int
+    final_fraction: float
+    decay_fraction: float
+
+    def factor(self, step: int) -> float:
+        """The part of the peak rate for `step`, which counts from 0."""
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        start = float(self.warmup_steps)
+        if self.shape == "constant-linear":
+            start = max(start, self.total_steps * (1 - self.decay_fraction))
+        progress = min(1.0, max(0.0, step - start) / max(1.0, self.total_steps - start))
+        left = (1 + math.cos(math.pi * progress)) / 2 if self.shape == "cosine" else 1 - progress
+        return self.final_fraction + (1 - self.final_fraction) * left
+
+
+def build_schedule(optim: dict[str, Any], max_steps: int) -> Schedule:
+    total_steps = optim["total_steps"] or max_steps
+    return Schedule(
+        optim["schedule"], optim["warmup_steps"], total_steps, optim["final_fraction"], optim["decay_fraction"]
+    )
+
+
+def hidden_matrices(model: Transformer) -> list[Tensor]:
+    """The weights that Muon trains: the matrices of attention and of the experts."""
+    return [
+        weight
+        for sublayer in model.sublayers
+        for module in sublayer.branch.modules()
+        if not isinstance(module, Router | nn.Embedding)
+        for weight in module.parameters(recurse=False)
+        if weight.ndim >= 2
+    ]
+
+
+class Combined(Optimizer):
+    """Optimisers over different parameters, as one: Lightning then counts, and unscales, a step once."""
+
+    def __init__(self, *parts: Optimizer) -> None:
+        super().__init__([group for part in parts for group in part.param_groups], {})
+        self.parts = parts
+        for part in parts:
+            part.state = self.state
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        result = closure() if closure else None
+        # Lightning keeps autocast on for the whole training step.
+        with torch.autocast(self.param_groups[0]["params"][0].device.type, enabled=False):
+            for part in self.parts:
+                part.step()
+        return result
+
+
+def build_optimizer(model: Transformer, optim: dict[str, Any]) -> Combined:
+    """AdamW alone, or Muon and then AdamW. Each group's `peak_lr` is what the schedule scales."""
+    groups = mhc.param_groups(model, optim["weight_decay"])
+    parts: list[Optimizer] = []
+    adamw_lr = optim["lr"]
+    if optim["name"] == "muon":
+        matrices = hidden_matrices(model)
+        parts.append(
+            Muon(matrices, optim["lr"], optim["momentum"], optim["weight_decay"], optim["newton_schulz_steps"])
+        )
+        taken = set(matrices)
+        groups = [{**group, "params": [p for p in group["params"] if p not in taken]} for group in groups]
+        adamw_lr = optim["adamw_lr"]
+    first, second = optim["betas"]
+    fused = next(model.parameters()).device.type in ("cpu", "cuda", "mps")
+    groups = [group for group in groups if group["params"]]
+    parts.append(AdamW(groups, adamw_lr, (float(first), float(second)), optim["eps"], fused=fused or None))
+    optimizer = Combined(*parts)
+    for group in optimizer.param_groups:
+        group["peak_lr"] = group["lr"]
+    return optimizer

@@ -1,0 +1,79 @@
+"""The callback that opens and closes a run on the terminal, validates at the end and writes summary.json."""
+
+import math
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from mhc import backends
+from mhc.formats.load import Saved
+from mhc.training import ranks
+from mhc.training.data import TextData
+from mhc.training.folder import RunFolder
+from mhc.training.hardware import peak_memory_mb
+from mhc.training.metrics import Metrics
+from mhc.training.module import LanguageModel
+
+
+class Summary(Callback):
+    def __init__(self, module: LanguageModel, data: TextData, folder: RunFolder, metrics: Metrics) -> None:
+        self.module, self.data, self.folder, self.metrics = module, data, folder, metrics
+        self.values: dict[str, Any] = {}
+
+    def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
+        self.parameters = sum(weight.numel() for weight in self.module.model.parameters())
+        ranks.say(
+            f"Training {self.parameters:,} parameters on {len(self.data.train):,} tokens, with "
+            f"{trainer.world_size} x {self.module.device.type} in {trainer.precision}. Run folder: {self.folder.path}"
+        )
+        if trainer.global_step == trainer.max_steps:  # With no step left, Lightning calls no further hook.
+            self.on_train_end(trainer)
+
+    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        progress = self.module.progress
+        val_loss = self.module.validation_loss(self.data.validation_batches())
+        if not math.isfinite(val_loss):
+            raise ranks.RunStopped(f"the validation loss after step {progress.step} is {val_loss}: try a lower optim.lr")
+        self.values = {
+            "step": progress.step,
+            "tokens": progress.tokens,
+            "val_loss": val_loss,
+            "seconds": progress.seconds,
+            "backends": dict(backends.used()),
+            "parameters": self.parameters,
+            "skipped_steps": progress.skipped,
+            "ranks": trainer.world_size,
+            "peak_memory_mb": max(ranks.gather(peak_memory_mb(self.module.device))),
+        }
+        ranks.on_first_rank(self._write)
+        self._print_sample(trainer)
+
+    def _write(self) -> None:
+        values = self.values
+        self.metrics.record_final_validation(values["val_loss"])
+        self.folder.write_summary(values)
+        ranks.say(
+            f"Validation loss: {values['val_loss']:.4f} nats per token, after {values['step']:,} steps "
+            f"({values['tokens']:,} tokens in {values['seconds']:.1f} s)"
+        )
+        ranks.say("Back ends: " + ", ".join(f"{op}={name}" for op, name in sorted(values["backends"].items())))
+
+    def _print_sample(self, trainer: Trainer) -> None:
+        sample = self.module.config["sample"]
+        if not sample["tokens"]:
+            return
+        # Every rank takes part in every forward pass of a sharded model, so none may stop early.
+        with trainer.precision_plugin.forward_context():
+            text = Saved(self.module.model.eval(), self.data.tokenizer).complete(
+                str(sample["prompt"]),
+                sample["tokens"],
+                temperature=sample["temperature"],
+                seed=self.module.config["seed"],
+                stop_at_end=False,
+            )
+        ranks.say(f"Sample:\n{printable(text)}")
+
+
+def printable(text: str) -> str:
+    """A young model writes control codes, which would upset a terminal."""
+    return "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in text)

@@ -1,0 +1,114 @@
+"""One process: what a run computes, and what it leaves."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from omegaconf import OmegaConf
+
+import mhc
+from mhc import data
+from mhc.models import Transformer
+from mhc.training.app import main
+from tests.training import jobs
+from tests.training.jobs import column, job, rows, tensors
+
+IDS = torch.tensor(list(jobs.TEXT.encode()))
+HELD_OUT = round(len(IDS) * 0.02)
+
+
+def test_a_run_learns_and_leaves_its_folder(tmp_path, capsys):
+    run = tmp_path / "run"
+    extra = ["trainer.max_steps=25", "trainer.val_check_interval=10", "checkpoint.every=10", "optim.lr=0.02"]
+    assert main(jobs.arguments(run, *extra, "sample.tokens=5", "trainer.enable_progress_bar=true")) == 0
+
+    header = (run / "metrics.csv").read_text().splitlines()[0]
+    assert header == "step,tokens,seconds,loss,val_loss,grad_norm,lr,tokens_per_s,peak_memory_mb"
+    assert column(run, "step") == list(range(1, 26))
+    assert column(run, "tokens") == [64 * step for step in range(1, 26)]
+    assert [row["step"] for row in rows(run) if row["val_loss"]] == ["10", "20", "25"]
+    summary = jobs.summary(run)
+    assert (summary["step"], summary["tokens"]) == (25, 25 * 64)
+    assert summary["seconds"] == pytest.approx(column(run, "seconds")[-1])
+    assert summary["val_loss"] < 0.6 * math.log(257)
+    assert {"read_streams", "write_streams"} <= summary["backends"].keys()
+    assert OmegaConf.load(run / "config.yaml").optim.lr == 0.02
+    names = sorted(path.name for path in (run / "checkpoints").iterdir())
+    assert names == ["last.ckpt", "step-00000020.ckpt", "step-00000025.ckpt"]
+    assert torch.load(run / "checkpoints/last.ckpt", weights_only=True)["format_version"] == 1
+    out, err = capsys.readouterr()
+    assert all(text in out for text in (f"{summary['val_loss']:.4f}", "read_streams=", "Sample:"))
+    assert all(text in err for text in ("loss=", "tokens/s="))
+
+
+def test_val_loss_is_the_cross_entropy_of_every_held_out_token(tmp_path):
+    summary = job(tmp_path / "run", trainer__max_steps=2, trainer__limit_val_batches=1)
+    model, held_out = mhc.load_model(tmp_path / "run"), IDS[-HELD_OUT:]
+    assert (HELD_OUT - 1) % 8, "the last window should be a short one"
+    with torch.no_grad():
+        logits = torch.cat([model(window[None])[0] for window in held_out[:-1].split(8)])
+    assert summary["val_loss"] == pytest.approx(F.cross_entropy(logits, held_out[1:]).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("changes", [{}, {"data__micro_batch_size": 2, "model__recompute": True}])
+def test_training_equals_a_plain_pytorch_loop(tmp_path, changes):
+    run = tmp_path / "run"
+    fixed = {"model__quant": "none", "optim__eps": 1e-4, "trainer__gradient_clip_val": 0.3, "seed": 3}
+    job(run, trainer__max_steps=4, optim__schedule="linear", **fixed, **changes)
+
+    torch.manual_seed(3)
+    model = Transformer(dim=16, layers=2, heads=2, num_experts=4, hidden_dim=16, quant="none")
+    optimizer = torch.optim.AdamW(mhc.param_groups(model, 0.1), betas=(0.9, 0.95), eps=1e-4)
+    losses, norms, rates = [], [], [1.5e-3, 3e-3, 3e-3, 1.65e-3]
+    for step, rate in enumerate(rates):
+        inputs, targets = data.training_batch(IDS[:-HELD_OUT].numpy(), seed=3, step=step, batch_size=8, seq_len=8)
+        loss = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+        (loss + mhc.aux_loss(model)).backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3).item())
+        losses.append(loss.item())
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.step()
+        optimizer.zero_grad()
+        mhc.update_balance(model)
+
+    assert min(norms) > 0.3, "clipping should be at work"
+    assert column(run, "lr") == pytest.approx(rates)
+    assert column(run, "loss") == pytest.approx(losses, rel=1e-5)
+    assert column(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
+    torch.testing.assert_close(mhc.load_model(run).state_dict(), model.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_a_sweep_honours_seed_0_and_outlives_a_bad_job(tmp_path, capsys):
+    sweep = tmp_path / "sweep"
+    assert main(["-m", *jobs.arguments(sweep, "seed=0,-1,1,0", "trainer.max_steps=1")]) == 1
+    assert "seed must be" in capsys.readouterr().err
+    first, other, again = (column(sweep / number, "loss") for number in "023")
+    assert first == again != other
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "16-mixed", "64-true"])
+def test_other_precisions_follow_fp32(tmp_path, precision):
+    changes = {"optim": "muon", "trainer__max_steps": 3, "trainer__val_check_interval": None}
+    job(tmp_path / "fp32", **changes)
+    job(tmp_path / "other", trainer__precision=precision, **changes)
+    for name in ("loss", "grad_norm", "val_loss"):
+        assert column(tmp_path / "other", name) == pytest.approx(column(tmp_path / "fp32", name), rel=0.1)
+    assert mhc.load_model(tmp_path / "other")(IDS[None, :4]).isfinite().all()
+
+
+def test_rows_can_be_thinned_and_sent_to_tensorboard(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run = tmp_path / "run"
+    job(run, tensorboard=True, trainer__log_every_n_steps=3, trainer__max_steps=7, trainer__val_check_interval=4)
+    assert column(run, "step") == [3, 4, 6, 7]
+    log = events.EventAccumulator(str(run / "tensorboard")).Reload()
+    for name in ("loss", "val_loss"):
+        assert [event.value for event in log.Scalars(name)] == pytest.approx(column(run, name))
+
+
+def test_max_time_ends_with_a_checkpoint_and_a_summary(tmp_path):
+    summary = job(tmp_path / "run", trainer__max_time="00:00:00:00", checkpoint__every=0)
+    assert 0 < summary["step"] == jobs.saved_step(tmp_path / "run") < 6
+    assert tensors(tmp_path / "run")

@@ -1,0 +1,112 @@
+"""Mistakes in the settings, and the presets."""
+
+import pytest
+import torch
+
+from mhc.errors import UsageError
+from mhc.models import Transformer
+from mhc.training.app import config_dir, main
+from mhc.training.ranks import RunStopped
+from mhc.training.settings import check_settings
+from tests.training import jobs
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model__dimm": 8}, "no setting model.dimm: did you mean model.dim"),
+        ({"data__batchsize": 8}, "did you mean data.batch_size"),
+        ({"optim__momentum": 0.9}, "needs optim=muon"),
+        ({"trainer__accumulate_grad_batches": 2}, "data.micro_batch_size"),
+        ({"model__dim": "wide"}, "model.dim must be a whole number"),
+        ({"model__top_k": 5}, "top_k"),
+        ({"model__heads": 3}, "heads"),
+        ({"model__quant": "int4"}, "int4"),
+        ({"model__connection": "dense"}, "dense"),
+        ({"model__streams": 17}, "17"),
+        ({"model__vocab_size": 100}, "257 ids"),
+        ({"optim__lr": -1}, "optim.lr must be"),
+        ({"optim__lr": float("nan")}, "optim.lr must be"),
+        ({"optim__schedule": "step"}, "cosine, linear, constant-linear"),
+        ({"data__batch_size": 0}, "data.batch_size must be"),
+        ({"data__seq_len": True}, "data.seq_len must be"),
+        ({"data": 3}, "group of settings"),
+        ({"data__micro_batch_size": 3}, "choose from 1, 2, 4, 8"),
+        ({"data__seq_len": 10_000}, "too short"),
+        ({"data__path": "nowhere.txt"}, "nowhere.txt does not exist"),
+        ({"resume": "nowhere.ckpt"}, "nowhere.ckpt does not exist"),
+        ({"trainer__max_steps": -1}, "trainer.max_steps must be"),
+        ({"trainer__accelerator": "abacus"}, "abacus is not available"),
+        ({"trainer__precision": "8"}, "trainer.precision must be"),
+        ({"trainer__devices": 0}, "trainer.devices=0"),
+        ({"trainer__profiler": "psychic"}, "trainer.* settings"),
+        ({"trainer__devices": 3}, "3 ranks do not divide data.batch_size=8"),
+        ({"trainer__devices": 2, "trainer__precision": "16-mixed"}, "one device only"),
+        ({"parallel__experts": 2}, "does not divide the number of ranks, 1"),
+        ({"trainer__devices": 8, "parallel__experts": 8}, "does not divide model.num_experts=4"),
+        ({"trainer__num_nodes": 2}, "NODE_RANK"),
+    ],
+)
+def test_a_mistake_is_named_before_any_work(tmp_path, changes, message):
+    with pytest.raises((UsageError, RunStopped), match=message):
+        jobs.job(tmp_path / "run", **changes)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["model.dimm=8"], "model.dimm"),
+        (["optim=sgd"], "adamw"),
+        (["seed=0,1"], "multirun"),
+        (["experiment=shakespeare"], "needs data.path"),
+        (["seed=${nowhere}"], "nowhere"),
+        (["data.path=empty.txt"], "empty"),
+    ],
+)
+def test_the_command_line_shows_no_traceback(tmp_path, monkeypatch, capsys, words, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.txt").touch()
+    assert main(words) == 1
+    printed = capsys.readouterr().err
+    assert message in printed
+    assert "Traceback" not in printed
+    assert [path.name for path in tmp_path.iterdir()] == ["empty.txt"]
+
+
+def test_paths_need_no_quotes_for_hydra(tmp_path):
+    folder = tmp_path / "théâtre (l'été)"
+    folder.mkdir()
+    assert main(jobs.arguments(folder / "run", "trainer.max_steps=1")) == 0
+    assert jobs.summary(folder / "run")["step"] == 1
+
+
+def test_help_lists_the_presets_and_the_settings(capsys):
+    assert main(["--help"]) == 0
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("paper-27b", "shakespeare", "micro_batch_size"))
+
+
+def on_meta(*overrides):
+    keywords = jobs.composed(*overrides)["model"]
+    with torch.device("meta"):
+        return Transformer(**keywords | {"vocab_size": keywords["vocab_size"] or 257})
+
+
+@pytest.mark.parametrize("path", sorted(config_dir().glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}")
+def test_every_preset_passes_the_checks(path):
+    overrides = (f"{path.parent.name}={path.stem}", "data.path=corpus.txt")
+    check_settings(jobs.composed(*overrides))
+    assert on_meta(*overrides).config["connection"] == "mhc"
+
+
+def test_the_default_preset_is_the_transformer_s_own():
+    with torch.device("meta"):
+        assert on_meta().config == Transformer().config
+
+
+def test_the_paper_s_shape_has_27_billion_parameters():
+    model = on_meta("model=paper-27b")
+    assert len(model.sublayers) == 60
+    assert 27e9 < sum(weight.numel() for weight in model.parameters()) < 28e9
+    assert all(weight.is_meta for weight in model.parameters())
