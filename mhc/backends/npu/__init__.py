@@ -1,0 +1,41 @@
+"""Huawei Ascend: an adapter from the back-end interface to the vendor's fused operators.
+
+It is written from the vendor's schemas and documents, and has never run on an NPU: see docs/ascend.md.
+"""
+
+from mhc.backends import interface
+from mhc.backends.npu.combining import combine, combine_backward
+from mhc.backends.npu.experts import grouped_mm, grouped_mm_weight, swiglu, swiglu_backward
+from mhc.backends.npu.limits import limit, load
+from mhc.backends.npu.routing import dispatch
+from mhc.backends.npu.streams import (
+    mix_backward,
+    read,
+    read_backward,
+    sinkhorn,
+    sinkhorn_backward,
+    write,
+    write_backward,
+)
+
+OPS = tuple(interface.OPS)
+
+__all__ = [
+    "OPS",
+    "combine",
+    "combine_backward",
+    "dispatch",
+    "grouped_mm",
+    "grouped_mm_weight",
+    "limit",
+    "load",
+    "mix_backward",
+    "read",
+    "read_backward",
+    "sinkhorn",
+    "sinkhorn_backward",
+    "swiglu",
+    "swiglu_backward",
+    "write",
+    "write_backward",
+]

@@ -1,0 +1,49 @@
+"""SwiGLU and the grouped products, with the gradients that the vendor leaves to its callers.
+
+Shapes are those of `portable.experts`.
+"""
+
+import torch
+from torch import Tensor
+
+from mhc.backends.npu.vendor import operator, unless_empty
+
+BY_ROWS, BY_INNER_AXIS = 0, 2  # the vendor's group_type
+
+
+@unless_empty
+def swiglu(pre: Tensor, limit: float | None) -> Tensor:
+    return operator("npu_swiglu")(pre, -1)
+
+
+@unless_empty
+def swiglu_backward(grad: Tensor, pre: Tensor, weights: Tensor, limit: float | None) -> tuple[Tensor, Tensor, Tensor]:
+    hidden, weights = swiglu(pre, limit).float(), weights[:, None]
+    dpre = operator("npu_swiglu_backward")((grad * weights).to(pre.dtype), pre, -1)
+    return dpre, (hidden * weights).to(pre.dtype), (grad * hidden).sum(-1)
+
+
+def _grouped(left: Tensor, right: Tensor, ends: Tensor, group_type: int) -> Tensor:
+    """`ends`, int64, must finish at the number of rows, so somebody has to take the rows that are nobody's."""
+    return operator("npu_grouped_matmul")(
+        [left], [right], group_list=ends, split_item=2, group_type=group_type, group_list_type=0
+    )[0]
+
+
+def _ends(counts: Tensor, rows: int) -> Tensor:
+    """Where each of these groups ends, and then one more that has the remaining rows."""
+    ends = counts.cumsum(0, dtype=torch.int64)
+    return torch.cat([ends, ends.new_full((1,), rows)])
+
+
+@unless_empty
+def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
+    """The last expert also multiplies the rows that are nobody's; their results are unspecified anyway."""
+    return _grouped(rows, matrices, _ends(counts[:-1], len(rows)), BY_ROWS)
+
+
+@unless_empty
+def grouped_mm_weight(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
+    """A spare group takes the rows that are nobody's, and is cut off. An empty group may be left unwritten."""
+    products = _grouped(left.T, right, _ends(counts, len(left)), BY_INNER_AXIS)
+    return products[:-1].masked_fill_(counts[:, None, None] == 0, 0)

@@ -1,0 +1,94 @@
+"""Sinkhorn and the connection. Shapes are those of `portable.streams`; x is bf16 or fp16.
+
+The vendor's names: phi is our weight, alpha our scale, h_in the branch's input and h_out its output.
+Options go by keyword, because the two families of operators order them differently.
+"""
+
+import torch
+from torch import Tensor
+
+from mhc.backends.interface import Mixing, part_sizes
+from mhc.backends.npu.vendor import operator, unless_empty
+from mhc.backends.portable.streams import scale_rows
+
+
+def _rounds(logits: Tensor, iters: int, eps: float, *, keep: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The matrices and, if kept, two opaque buffers with every round, which only the vendor's backward reads."""
+    return operator("npu_mhc_sinkhorn")(logits, eps=eps, num_iters=iters, out_flag=int(keep))
+
+
+@unless_empty
+def sinkhorn(logits: Tensor, iters: int, eps: float) -> Tensor:
+    return _rounds(logits, iters, eps, keep=False)[0]
+
+
+@unless_empty
+def sinkhorn_backward(grad: Tensor, logits: Tensor, iters: int, eps: float) -> Tensor:
+    _, *history = _rounds(logits, iters, eps, keep=True)
+    return operator("npu_mhc_sinkhorn_backward")(grad, *history)
+
+
+@unless_empty
+def read(
+    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    h, post, res_logits, inv_rms, product, _ = operator("npu_mhc_pre")(
+        x, weight, scale, bias, norm_eps=mixing.norm_eps, hc_eps=mixing.eps, out_flag=1
+    )
+    return h, post, sinkhorn(res_logits, mixing.iters, mixing.eps), product * inv_rms[:, None], inv_rms
+
+
+@unless_empty
+def read_backward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    z: Tensor,
+    inv_rms: Tensor,
+    dh: Tensor,
+    dpost: Tensor,
+    dres: Tensor | None,
+    dmixed: Tensor | None,
+    mixing: Mixing,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    # The vendor wants its forward's intermediate results. All are small, and follow from z and inv_rms.
+    n = x.shape[1]
+    sizes = part_sizes(mixing.kind, n)
+    pre_logits, post_logits, res_logits = (z * scale_rows(scale, sizes) + bias).split(sizes, dim=1)
+    forward = inv_rms, z / inv_rms[:, None], pre_logits.sigmoid() + mixing.eps, 2 * post_logits.sigmoid()
+    res, *history = _rounds(res_logits.unflatten(1, (n, n)).contiguous(), mixing.iters, mixing.eps, keep=True)
+
+    dx_mixed, dres = None, torch.zeros_like(res) if dres is None else dres
+    if dmixed is not None:
+        dx_mixed, through_mix = mix_backward(dmixed, x, res)
+        dres = dres + through_mix
+    dres_logits = operator("npu_mhc_sinkhorn_backward")(dres, *history)
+    dx, dweight, dscale, dbias, _ = operator("npu_mhc_pre_backward")(
+        x, weight, scale, dh, dpost, dres_logits, *forward, hc_eps=mixing.eps, grad_x_post=dx_mixed
+    )
+    return dx, dweight, dbias, dscale
+
+
+@unless_empty
+def write(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
+    """The operator sums `res[i, j] * x[i]` as we do, though the formula in its document leaves out the transpose."""
+    return operator("npu_mhc_post")(x, res, y.to(x.dtype), post)
+
+
+# One operator gives all four of a write's gradients, but a connection asks for two before its branch's backward
+# and two after. Neither pair depends on the other pair's inputs, so placeholders stand for those.
+
+
+@unless_empty
+def write_backward(grad: Tensor, y: Tensor, post: Tensor) -> tuple[Tensor, Tensor]:
+    no_res = post.new_zeros(*post.shape, post.shape[1])
+    _, _, dy, dpost = operator("npu_mhc_post_backward")(grad, grad, no_res, y.to(grad.dtype), post)
+    return dy.to(y.dtype), dpost
+
+
+@unless_empty
+def mix_backward(grad: Tensor, x: Tensor, res: Tensor) -> tuple[Tensor, Tensor]:
+    tokens, n, dim = x.shape
+    dx, dres, _, _ = operator("npu_mhc_post_backward")(grad, x, res, x.new_zeros(tokens, dim), res.new_zeros(tokens, n))
+    return dx, dres

@@ -1,0 +1,60 @@
+"""The vendor's schemas and shape functions, from its wheel. pip downloads it once; it is never installed."""
+
+import functools
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from mhc.files import written_whole
+
+VERSION = "2.13.0"
+SCHEMAS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
+SHAPE_FUNCTIONS = "torch_npu/op_plugin/meta/_meta_registrations.py"
+# Not under MHC_CACHE_DIR, which tests point at empty folders.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "mhc-tests" / f"torch_npu-{VERSION}"
+
+
+def read(member):
+    """The text of one of the two files. Without it the test fails: a skip would pass unnoticed."""
+    if failure := _fetch():
+        pytest.fail(
+            f"the Ascend tests did not run: pip could not download torch-npu {VERSION} for its schemas.\n{failure}\n"
+            'Run them once with a package index in reach, or leave them out with -k "not npu".',
+            pytrace=False,
+        )
+    return (CACHE / Path(member).name).read_text(encoding="utf-8")
+
+
+@functools.cache
+def schemas():
+    """Each custom operator's name, and its schema as `torch.library` takes it."""
+    section = re.search(r"^custom:\n(.*?)^\w+:", read(SCHEMAS), re.DOTALL | re.MULTILINE)[1]
+    return {schema.partition("(")[0]: schema for schema in re.findall(r"^[- ] func: (.*)$", section, re.MULTILINE)}
+
+
+@functools.cache
+def _fetch():
+    """Fill the cache, or return pip's complaint."""
+    CACHE.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{CACHE}.lock"), tempfile.TemporaryDirectory() as downloads:
+        if CACHE.exists():
+            return None
+        command = [sys.executable, "-m", "pip", "download", f"torch-npu=={VERSION}", "--dest", downloads]
+        command += ["--quiet", "--no-deps", "--retries=2", "--disable-pip-version-check"]
+        # One wheel for every machine, since only text is taken from it.
+        command += ["--only-binary=:all:", "--platform=manylinux_2_28_x86_64", "--python-version=3.11"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            return done.stderr.strip() or f"pip exited with status {done.returncode}"
+        with zipfile.ZipFile(next(Path(downloads).glob("*.whl"))) as wheel, written_whole(CACHE) as folder:
+            folder.mkdir()
+            for member in (SCHEMAS, SHAPE_FUNCTIONS):
+                (folder / Path(member).name).write_bytes(wheel.read(member))
+    return None
