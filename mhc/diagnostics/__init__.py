@@ -1,1 +1,6 @@
-"""Health metrics of connections and routers, and the report over runs."""
+"""Health metrics for any model with these layers, and the report that compares runs."""
+
+from mhc.diagnostics.health import Health
+from mhc.diagnostics.monitor import HealthMonitor
+
+__all__ = ["Health", "HealthMonitor"]

@@ -1,0 +1,184 @@
+"""Watching the connections and routers of any model."""
+
+import math
+import sys
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from mhc.diagnostics import measures
+from mhc.diagnostics.health import Health
+from mhc.diagnostics.measures import Totals
+from mhc.errors import UsageError
+from mhc.nn import HyperConnection, MoE, Router, Routing
+from mhc.nn.recomputation import recomputing
+from mhc.ops import checks
+from mhc.ops.library import autocast_dtype, full_precision
+from mhc.ops.streams import ReadState, by_token
+
+Layers = dict[tuple[str, str], Totals]  # keyed by "connections" or "experts", and the module's name
+
+
+class HealthMonitor:
+    """Measures the forward passes that run inside `watch`. Outside of it, the model carries no hook.
+
+        with monitor.watch():
+            loss_of(model, batch).backward()
+        print(monitor.read().summary)
+
+    tolerance: warn when a Sinkhorn's sums are off 1 by more than this on average, and again at each doubling.
+    group: the ranks whose tokens `read` pools under torch.distributed; by default all.
+    """
+
+    def __init__(self, model: nn.Module, *, tolerance: float = 0.02, group: "dist.ProcessGroup | None" = None) -> None:
+        checks.number("tolerance", tolerance)
+        if not any(isinstance(module, HyperConnection | Router) for module in model.modules()):
+            raise UsageError(f"this {type(model).__name__} has no HyperConnection, MoE or Router to watch")
+        self.model, self.group = model, group
+        self._warn_above = tolerance
+        self._layers: Layers = {}
+        self._sinkhorns: set[str] = set()
+        self._mask: Tensor | None = None
+        self._watching = False
+        self._start_product()
+
+    @contextmanager
+    def watch(self, mask: Tensor | None = None) -> Iterator[None]:
+        """Add the block's forward passes to the next reading. `mask` is True on the tokens that count."""
+        if self._watching:
+            raise UsageError("this monitor is watching already: a nested watch would count every token twice")
+        if mask is not None and mask.is_floating_point():
+            raise UsageError(f"mask must be bool or integer, True on real tokens, not {mask.dtype}")
+        self._mask, self._watching = mask, True
+        try:
+            with ExitStack() as stack:
+                if "torch._dynamo" in sys.modules:  # Code that was compiled earlier would pass the hooks by.
+                    stack.enter_context(torch.compiler.set_stance("force_eager"))
+                for handle in self._hooks():
+                    stack.enter_context(handle)
+                yield
+        finally:
+            self._mask, self._watching = None, False
+            self._start_product()
+
+    def read(self) -> Health:
+        """The metrics over all tokens watched since the last call. Every rank must call it, and gets the same."""
+        pooled = self._pool()
+        health = Health({}, {})
+        for (kind, name), totals in pooled.items():
+            if totals["tokens"] > 0:
+                metrics = measures.connection_metrics if kind == "connections" else measures.expert_metrics
+                getattr(health, kind)[name] = metrics(totals)
+        self._warn(health)
+        return health
+
+    def _hooks(self) -> Iterator[Any]:
+        yield self.model.register_forward_pre_hook(self._start_product)
+        owners: dict[nn.Module, str] = {}
+        for name, module in self.model.named_modules():
+            name = name.replace("_orig_mod.", "").replace("._checkpoint_wrapped_module", "") or "model"
+            if isinstance(module, HyperConnection):
+                yield module.register_observer(partial(self._on_read, name))
+                yield module.register_forward_hook(self._on_written)
+            elif isinstance(module, MoE):
+                owners[module.router] = name
+                yield module.experts.register_forward_hook(partial(self._on_experts, name))
+            elif isinstance(module, Router):
+                yield module.register_forward_hook(partial(self._on_routing, owners.get(module, name)))
+
+    def _start_product(self, *_: Any) -> None:
+        self._product: Tensor | None = None
+        self._factors: Counter[str] = Counter()
+        self._written: Callable[[], Tensor | None] = lambda: None
+
+    def _on_written(self, connection: nn.Module, inputs: Any, streams: Tensor) -> None:
+        if not recomputing():
+            self._written = weakref.ref(streams)
+
+    def _on_read(self, name: str, connection: HyperConnection, state: ReadState) -> None:
+        with _aside(state.x.device):
+            h_res = by_token(state.res, 2).mT
+            # A connection that comes again starts another pass, unless the model is looping over its layers.
+            again = name in self._factors and state.x is not self._written()
+            if again or self._product is None or self._product.shape != h_res.shape:
+                self._start_product()
+            self._product = h_res if self._product is None else h_res @ self._product.to(h_res)
+            self._factors[name] += 1
+            if self._factors[name] > 1:
+                name = f"{name}#{self._factors[name]}"
+            if connection.kind == "mhc":
+                self._sinkhorns.add(name)
+            real = self._real(name, state.x.shape[:-2], h_res.device)
+            totals = measures.connection_totals(by_token(state.x, 2), h_res, self._product, real)
+            measures.add(self._layers.setdefault(("connections", name), {}), totals)
+
+    def _on_routing(self, name: str, router: nn.Module, inputs: Any, routing: Routing) -> None:
+        if not recomputing():
+            with _aside(routing.real.device):
+                real = routing.real.flatten()
+                totals = measures.router_totals(routing, real & self._real(name, real.shape, real.device))
+                measures.add(self._layers.setdefault(("experts", name), {}), totals)
+
+    def _on_experts(self, name: str, experts: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if experts.quant != "none" and not recomputing():
+            x, expert_idx = inputs[:2]
+            dtype = autocast_dtype(x.device) or x.dtype  # The experts cast, and then quantise.
+            with _aside(x.device):
+                sent = (expert_idx >= 0).any(-1) & self._real(name, x.shape[:1], x.device)
+                totals = measures.quant_totals(x.to(dtype), experts.quant, sent)
+                measures.add(self._layers.setdefault(("experts", name), {}), totals)
+
+    def _real(self, name: str, shape: torch.Size, device: torch.device) -> Tensor:
+        """The mask [T] for a layer whose tokens have this shape."""
+        mask = self._mask
+        if mask is None:
+            return torch.ones(math.prod(shape), dtype=torch.bool, device=device)
+        if shape not in (mask.shape, (mask.numel(),)):
+            raise UsageError(
+                f"the mask given to watch has shape {list(mask.shape)}, but the tokens of {name} have "
+                f"{list(shape)}: watch each micro-batch with its own mask"
+            )
+        return mask.to(device).bool().flatten()
+
+    def _pool(self) -> Layers:
+        """Take the totals of all ranks, in float64 on the CPU."""
+        own = {layer: {key: value.tolist() for key, value in totals.items()} for layer, totals in self._layers.items()}
+        self._layers, parts = {}, [own]
+        if dist.is_available() and dist.is_initialized():
+            parts *= dist.get_world_size(self.group)
+            dist.all_gather_object(parts, own, group=self.group)  # The ranks need not have run the same layers.
+        pooled: Layers = {}
+        for part in parts:
+            for layer, lists in part.items():
+                totals = {key: torch.tensor(value, dtype=torch.float64, device="cpu") for key, value in lists.items()}
+                measures.add(pooled.setdefault(layer, {}), totals)
+        return pooled
+
+    def _warn(self, health: Health) -> None:
+        errors = [(layer["sum_error"], name) for name, layer in health.connections.items() if name in self._sinkhorns]
+        if grown := [(error, name) for error, name in errors if error > self._warn_above]:
+            error, name = max(grown)
+            self._warn_above = 2 * error
+            warnings.warn(
+                f"the mixing matrices of {name} are no longer doubly stochastic: their sums are off 1 by "
+                f"{error:.1%} on average, and by up to {health.connections[name]['sum_error_max']:.1%}. "
+                "Raise sinkhorn_iters, or use the kind 'lite', which is exact",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+
+@contextmanager
+def _aside(device: torch.device) -> Iterator[None]:
+    """Compute unseen by autograd, by autocast, and by selective checkpointing, which counts the ops it sees."""
+    with torch.no_grad(), full_precision(device), _disable_current_modes():
+        yield
