@@ -19,6 +19,9 @@ checkpoint:
   keep: 2
   sharded: false # each rank writes its own part, in a folder
 
+health:
+  every: 50 # steps between readings of the health metrics; 0 is off
+
 parallel:
   experts: 1 # ranks that share out the experts
   quantize_all: false # also quantise the return trip and both gradient exchanges

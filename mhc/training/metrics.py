@@ -11,6 +11,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from tqdm import tqdm
 
+from mhc.diagnostics.health import SUMMARY
 from mhc.errors import require
 from mhc.files import written_whole
 from mhc.training import ranks
@@ -19,7 +20,8 @@ from mhc.training.folder import RunFolder
 from mhc.training.hardware import peak_memory_mb
 from mhc.training.module import LanguageModel
 
-COLUMNS = ("step", "tokens", "seconds", "loss", "val_loss", "grad_norm", "lr", "tokens_per_s", "peak_memory_mb")
+STEP_COLUMNS = ("step", "tokens", "seconds", "loss", "val_loss", "grad_norm", "lr", "tokens_per_s", "peak_memory_mb")
+COLUMNS = (*STEP_COLUMNS, *SUMMARY)
 WRITE_EVERY_SECONDS = 2.0
 
 
@@ -76,6 +78,7 @@ class Metrics(Callback):
         self.file: MetricsFile | None = None
         self.tensorboard: Any = None
         self.bar: Any = None
+        self.health: dict[str, float] = {}  # a reading of this step, for its row
         self._shown: dict[str, str] = {}
         self._ticked = self._written = time.perf_counter()
 
@@ -107,7 +110,7 @@ class Metrics(Callback):
             with self.clock_stopped():
                 val_loss = self.module.validation_loss(self.data.validation_batches(limit))
         due = progress.step % self.settings["log_every_n_steps"] == 0
-        if self.file and (due or last or val_loss is not None or not result.finite):
+        if self.file and (due or last or self.health or val_loss is not None or not result.finite):
             self._log(self.file, val_loss)
         if self.bar is not None:
             self.bar.update()
@@ -157,10 +160,12 @@ class Metrics(Callback):
             "tokens": progress.tokens,
             "seconds": progress.seconds,
             **vars(self.module.result),
+            **self.health,
             "tokens_per_s": (progress.tokens - tokens) / (progress.seconds - seconds),
             "peak_memory_mb": peak_memory_mb(self.module.device),
         } | ({} if val_loss is None else {"val_loss": val_loss})
         file.add(row)
+        self.health = {}
         if self.tensorboard:
             for name in row.keys() - {"step"}:
                 self.tensorboard.add_scalar(name, row[name], progress.step)

@@ -17,6 +17,7 @@ from mhc.training.checkpoints import Checkpoints
 from mhc.training.data import TextData
 from mhc.training.folder import RunFolder
 from mhc.training.hardware import Hardware, choose_hardware, reset_peak_memory
+from mhc.training.health import HealthLog
 from mhc.training.launch import launch, started_as_a_rank
 from mhc.training.metrics import Metrics
 from mhc.training.module import LanguageModel
@@ -46,8 +47,9 @@ def train(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     metrics = Metrics(module, data, folder)
     checkpoints = Checkpoints(module, data, folder, metrics)
     summary = Summary(module, data, folder, metrics)
+    health = HealthLog(module, folder, metrics)
     # In this order, a step is validated and logged before it is saved, and saved before the last validation.
-    trainer = _build_trainer(config, hardware, [metrics, *callbacks, checkpoints, summary])
+    trainer = _build_trainer(config, hardware, [health, metrics, *callbacks, checkpoints, summary])
     reset_peak_memory(trainer.strategy.root_device)
     backends.clear_used()
     with closing(checkpoints), closing(metrics), warnings.catch_warnings():

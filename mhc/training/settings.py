@@ -35,6 +35,10 @@ def one_of(*names: str) -> Rule:
 FLAG = Rule("true or false", lambda value: isinstance(value, bool))
 TEXT = Rule("text (quote it if it has commas or brackets)", lambda value: type(value) in (str, int, float))
 NAME = Rule("a name or a path", lambda value: type(value) in (str, int) and value != "")
+PATHS = Rule(
+    "a path or a list of paths",
+    lambda value: all(map(NAME.accepts, value if isinstance(value, list) and value else [value])),
+)
 POSITIVE = number("a number above 0", lambda value: value > 0)
 NOT_NEGATIVE = number("a number, 0 or more", lambda value: value >= 0)
 FRACTION = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
@@ -49,13 +53,14 @@ RULES = {
     "checkpoint.every": whole(0),
     "checkpoint.keep": whole(1),
     "checkpoint.sharded": FLAG,
+    "health.every": whole(0),
     "parallel.experts": whole(1),
     "parallel.quantize_all": FLAG,
     "sample.prompt": TEXT,
     "sample.tokens": whole(0),
     "sample.temperature": NOT_NEGATIVE,
-    "data.path": NAME.or_null(),
-    "data.val_path": NAME.or_null(),
+    "data.path": PATHS.or_null(),
+    "data.val_path": PATHS.or_null(),
     "data.val_fraction": number("a number between 0 and 1", lambda value: 0 < value < 1),
     "data.tokenizer": NAME,
     "data.text_field": NAME,

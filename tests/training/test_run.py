@@ -24,7 +24,7 @@ def test_a_run_learns_and_leaves_its_folder(tmp_path, capsys):
     assert main(jobs.arguments(run, *extra, "sample.tokens=5", "trainer.enable_progress_bar=true")) == 0
 
     header = (run / "metrics.csv").read_text().splitlines()[0]
-    assert header == "step,tokens,seconds,loss,val_loss,grad_norm,lr,tokens_per_s,peak_memory_mb"
+    assert header.startswith("step,tokens,seconds,loss,val_loss,grad_norm,lr,tokens_per_s,peak_memory_mb,")
     assert column(run, "step") == list(range(1, 26))
     assert column(run, "tokens") == [64 * step for step in range(1, 26)]
     assert [row["step"] for row in rows(run) if row["val_loss"]] == ["10", "20", "25"]
