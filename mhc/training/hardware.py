@@ -1,5 +1,7 @@
 """Everything that depends on the kind of device: accelerator, strategy, precision and memory readings."""
 
+import ctypes
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -123,9 +125,12 @@ def seed_device(device: torch.device, seed: int) -> None:
 
 def reset_peak_memory(device: torch.device) -> None:
     """Forget the peak of an earlier job of a sweep, where the system allows it."""
+    gc.collect()  # That job's model and trainer refer to each other.
     if device.type not in ("cpu", "mps"):
         torch.get_device_module(device).reset_peak_memory_stats(device)
     elif sys.platform == "linux":
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # glibc keeps freed memory, which would count towards this job.
         with suppress(OSError):  # Some containers forbid it; the peak is then the process's.
             Path("/proc/self/clear_refs").write_text("5")
 
