@@ -1,1 +1,5 @@
-"""Expert parallelism: token exchange between ranks, and sharding of a model."""
+"""Data and expert parallelism on `torch.distributed`."""
+
+from mhc.parallel.sharding import shard_model
+
+__all__ = ["shard_model"]

@@ -1,0 +1,69 @@
+"""Cutting a model into blocks, each of which FSDP gathers just before it runs and frees after."""
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils._pytree import tree_map_only
+
+from mhc.nn import HyperConnection, HyperSequential, MoE, Router
+
+STACKS = (nn.ModuleList, nn.ModuleDict, nn.Sequential, HyperSequential)
+
+
+def shard_blocks(model: nn.Module, mesh: DeviceMesh, ignored: set[nn.Parameter]) -> None:
+    """Apply FSDP to each block, and then to the model, which takes the weights that are in none."""
+    units = [*_blocks(model), model]
+    for unit in units:
+        unit.register_forward_hook(_without_views)
+        fully_shard(unit, mesh=mesh, ignored_params=ignored)
+        for module in unit.modules():
+            if isinstance(module, Router):
+                module.register_forward_hook(partial(_watch_loss, unit))
+    model.register_forward_hook(_reshard_after_inference)
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """The items of every stack of layers that has an MoE or a connection in it, inner ones first."""
+    found: dict[nn.Module, None] = {}
+    for stack in model.modules():
+        if isinstance(stack, STACKS) and any(isinstance(inner, MoE | HyperConnection) for inner in stack.modules()):
+            for item in stack.children():
+                # Never a connection itself: `read` and `write` pass FSDP's hooks by, and those hooks replace the
+                # streams, after which HyperSequential could not replay them.
+                block = item.branch if isinstance(item, HyperConnection) else item
+                if isinstance(block, nn.Module) and not isinstance(block, nn.ModuleList | nn.ModuleDict):
+                    found[block] = None
+
+    # A tied weight must lie in one unit with all of its users.
+    everywhere = _uses(model)
+    return [
+        block
+        for block in reversed([module for module in model.modules() if module in found])
+        if (inside := _uses(block)) and all(everywhere[weight] == count for weight, count in inside.items())
+    ]
+
+
+def _uses(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
+
+
+def _without_views(unit: nn.Module, inputs: Any, output: Any) -> Any:
+    """FSDP starts a unit's backward from a hook on its output, and changing a view in place would drop that hook."""
+    return tree_map_only(Tensor, lambda out: out.clone() if out.requires_grad and out._is_view() else out, output)
+
+
+def _watch_loss(unit: Any, router: Router, inputs: Any, output: Any) -> None:
+    """A router's loss is an output that FSDP does not see, and backward may start from it alone."""
+    if router.loss is not None:
+        unit._get_fsdp_state()._register_pre_backward_hook(router.loss)
+
+
+def _reshard_after_inference(model: Any, inputs: Any, output: Any) -> None:
+    """FSDP keeps the root's weights whole until backward. An optimiser made meanwhile would train those copies."""
+    if not torch.is_grad_enabled():
+        model.reshard()
