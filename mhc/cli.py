@@ -26,17 +26,20 @@ def train(args: argparse.Namespace) -> int:
 
 def add_prepare(command: AddCommand) -> None:
     parser = command("prepare", "tokenise a corpus ahead of training", prepare)
-    parser.add_argument("path", metavar="PATH", help="a file, folder or glob")
+    parser.add_argument("paths", metavar="PATH", nargs="+", help="files, folders or globs, read as one corpus")
     parser.add_argument("--tokenizer", default="bytes", help="bytes (default), a hub name or a tokenizer.json")
     parser.add_argument("--text-field", default="text", help="the key or column with the text (default: text)")
     parser.add_argument("--encoding", help="of the text files, if it is not UTF-8")
+    parser.add_argument("--vocab-size", type=int, help="that ids in .bin files lie below (default: the tokenizer's)")
 
 
 def prepare(args: argparse.Namespace) -> None:
     from mhc import data
 
     tokenizer = data.load_tokenizer(args.tokenizer)
-    corpus = data.prepare(args.path, tokenizer, text_field=args.text_field, encoding=args.encoding)
+    source = args.paths[0] if len(args.paths) == 1 else args.paths
+    options = {"text_field": args.text_field, "encoding": args.encoding, "vocab_size": args.vocab_size}
+    corpus = data.prepare(source, tokenizer, **options)
     print(json.dumps({"documents": corpus.documents, "tokens": len(corpus.tokens), "sha256": corpus.sha256}))
 
 
@@ -64,7 +67,41 @@ def generate(args: argparse.Namespace) -> None:
     print(saved.complete(args.prompt, args.tokens, temperature=args.temperature, top_k=args.top_k, seed=args.seed))
 
 
-COMMANDS = [add_train, add_prepare, add_generate]
+def add_export(command: AddCommand) -> None:
+    parser = command("export", "write a model's weights, config and tokenizer for other runtimes", export)
+    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or an export")
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
+    parser.add_argument("--format", default="safetensors", help="safetensors (default), tensor-cache or onnx")
+    parser.add_argument("--dtype", help="bf16 or fp32 (default: as stored); connections and router biases stay fp32")
+    parser.add_argument("--shard-size", help="such as 500MB (default: 2GiB; 32MiB for tensor-cache)")
+    parser.add_argument("--encoding", default="raw", help="raw (default), or f32-to-bf16 for tensor-cache")
+
+
+def export(args: argparse.Namespace) -> None:
+    from mhc.formats.export import export_model
+    from mhc.formats.folders import parse_size
+    from mhc.formats.load import load_saved
+
+    shard_bytes = None if args.shard_size is None else parse_size(args.shard_size)
+    options = {"format": args.format, "dtype": args.dtype, "shard_bytes": shard_bytes, "encoding": args.encoding}
+    saved = load_saved(args.run)
+    print(json.dumps(export_model(saved.model, saved.tokenizer, args.out, seq_len=saved.seq_len, **options)))
+
+
+def add_report(command: AddCommand) -> None:
+    parser = command("report", "compare runs on one self-contained page", report)
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a sweep's")
+    parser.add_argument("--out", default="report.html", metavar="FILE.html", help="(default: report.html)")
+
+
+def report(args: argparse.Namespace) -> None:
+    from mhc.diagnostics import write_report
+
+    write_report(args.runs, args.out)
+    print(f"Wrote {args.out}")
+
+
+COMMANDS = [add_train, add_prepare, add_generate, add_export, add_report]
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -2,5 +2,6 @@
 
 from mhc.diagnostics.health import Health
 from mhc.diagnostics.monitor import HealthMonitor
+from mhc.diagnostics.report import write_report
 
-__all__ = ["Health", "HealthMonitor"]
+__all__ = ["Health", "HealthMonitor", "write_report"]

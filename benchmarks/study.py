@@ -1,0 +1,64 @@
+"""The figure and the tables of the connection study, from its run folders. docs/ablation.md has the sweep.
+
+python benchmarks/study.py runs/study
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from matplotlib.lines import Line2D
+
+from mhc.diagnostics import plots, tables
+from mhc.diagnostics.arms import Arm, group_arms
+from mhc.diagnostics.plots import Panel, over_training, through_depth
+from mhc.diagnostics.runs import find_runs
+from mhc.errors import UsageError
+from mhc.files import written_whole
+
+ORDER = ("residual", "hc", "mhc", "identity", "lite")
+PANELS = (
+    Panel("Forward gain through depth", "sublayer", through_depth("composite_gain_forward"), log=True),
+    Panel("Forward gain over training", "tokens", over_training("composite_gain_forward"), log=True),
+    Panel("Backward gain over training", "tokens", over_training("composite_gain_backward"), log=True),
+)
+
+
+def write_figure(arms: list[Arm], path: Path) -> None:
+    figure = plots.new_figure(10, 3.1)
+    figure.set_layout_engine("constrained")
+    panels = figure.subplots(1, len(PANELS))
+    for axes, panel in zip(panels, PANELS, strict=True):
+        plots.draw(axes, arms, panel)
+    panels[0].set_ylabel("composite gain of H_res")
+    lines = [Line2D([], [], **plots.line_style(index)) for index in range(len(arms))]
+    labels = [arm.label.replace("$", r"\$") for arm in arms]
+    figure.legend(lines, labels, loc="outside lower center", ncols=len(arms), frameon=False)
+    with written_whole(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:], dpi=110)
+
+
+def markdown(table: tables.Table) -> str:
+    rows = [table[0], ["---"] * len(table[0]), *table[1:]]
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="run or sweep folders")
+    parser.add_argument("--figure", type=Path, default=Path("docs/images/gain.png"), help="a .png or .svg file")
+    args = parser.parse_args()
+    try:
+        arms = group_arms(find_runs(args.runs))
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+    arms.sort(key=lambda arm: ORDER.index(arm.settings["model.connection"]))
+    for arm in arms:
+        arm.label = arm.label.replace("model.connection=", "")
+    write_figure(arms, args.figure)
+    print(markdown(tables.arms_table(arms)), markdown(tables.health_table(arms)), sep="\n\n")
+    print(f"\nWrote {args.figure}")
+
+
+if __name__ == "__main__":
+    main()
