@@ -1,0 +1,68 @@
+"""The experts implementations "mhc" and "mhc_int8".
+
+Shapes: hidden_states [T, dim]; top_k_index, top_k_weights [T, k]; rows [T*k, ...], sorted by expert.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from mhc import ops
+from mhc.integrations.transformers import versions
+from mhc.integrations.transformers.gates import swiglu_form
+
+IMPLEMENTATIONS = {"mhc": "none", "mhc_int8": "int8"}
+
+
+def register() -> None:
+    unknown = {name: value for name, value in versions.expert_options().items() if name not in versions.EXPERT_FLAGS}
+    for name, quant in IMPLEMENTATIONS.items():
+        versions.find("integrations.moe", "ExpertsInterface").register(name, partial(_forward, quant, unknown))
+
+
+def _forward(
+    quant: str, unknown: dict[str, Any], experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """An id that names no expert, as expert parallelism's sentinel does, adds nothing and gets no gradient."""
+    for option, default in unknown.items():
+        if getattr(experts, option, default) != default:
+            raise versions.moved(f"{type(experts).__name__} sets {option}, an option that is new to us")
+    x = hidden_states.to(experts.down_proj.dtype)
+    plain = experts.has_gate and not (experts.has_bias or experts.is_transposed or experts.has_post_expert_norm)
+    fused, limit = swiglu_form(experts) if plain else (False, None)
+    if fused:
+        matrices = experts.gate_up_proj, experts.down_proj
+        out = ops.routed_swiglu(x, top_k_index, top_k_weights, *matrices, quant=quant, limit=limit)
+    else:
+        out = _in_steps(experts, x, top_k_index, top_k_weights, quant)
+    return out.to(hidden_states.dtype)
+
+
+def _in_steps(experts: Any, x: Tensor, expert_idx: Tensor, weights: Tensor, quant: str) -> Tensor:
+    """Any family's experts: our dispatch, products and combine round the module's own gate and norm."""
+    count = len(experts.down_proj)
+    sent = ops.dispatch(x, expert_idx, count, quant=quant, dequantize=quant != "none", check_ids=False)
+    # Rows past the kept ones are never combined, so any expert will do for them.
+    row_experts = expert_idx.flatten()[sent.order.clamp(min=0)].clamp(0, count - 1)
+
+    def project(rows: Tensor, name: str) -> Tensor:
+        weight = getattr(experts, name)
+        rows = ops.grouped_linear(rows, weight.mT if experts.is_transposed else weight, sent.counts)
+        if experts.has_bias:
+            rows = rows.add_(getattr(experts, f"{name}_bias").index_select(0, row_experts))
+        return rows
+
+    name, activation = ("gate_up_proj", experts._apply_gate) if experts.has_gate else ("up_proj", experts.act_fn)
+    rows = project(sent.rows, name)
+    # A gate is a few cheap elementwise steps, each of which would keep a copy of the rows.
+    rows = checkpoint(activation, rows, use_reentrant=False) if torch.is_grad_enabled() else activation(rows)
+    rows = project(rows, "down_proj")
+    if experts.has_post_expert_norm:
+        if hasattr(experts, "_apply_post_expert_norm"):
+            rows = experts._apply_post_expert_norm(rows, row_experts)
+        else:  # Before there were norms with a weight for each expert.
+            rows = experts.post_expert_norm(rows)
+    return ops.combine(rows, sent.dest, weights)

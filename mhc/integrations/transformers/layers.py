@@ -1,0 +1,89 @@
+"""Changing the forward of a decoder layer in place, and trying such a change out first."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mhc.errors import UsageError
+from mhc.integrations.transformers import versions
+
+# Called with the layer, its class's own forward (bound), and the layer's arguments.
+Forward = Callable[..., Tensor]
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model itself, from under PEFT's wrapper if it has one."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not isinstance(inner, versions.find("modeling_utils", "PreTrainedModel")):
+        raise UsageError(f"expected a transformers model, not a {type(model).__name__}")
+    return inner
+
+
+def check_replaceable(layer: nn.Module) -> None:
+    if "forward" in vars(layer) and not _hooked_by_accelerate(layer):
+        raise UsageError(f"something has replaced the forward of this {type(layer).__name__}: apply mhc before it")
+
+
+def replace_forward(layer: nn.Module, forward: Forward) -> None:
+    """Move the layer to a subclass of the same name.
+
+    transformers puts gradient checkpointing round a class's forward, and finds layers by class and class name.
+    """
+    hooked = _hooked_by_accelerate(layer)
+    layer.__class__ = _subclass(type(layer), forward)
+    if hooked:
+        vars(layer)["_old_forward"] = type(layer).forward.__get__(layer)
+
+
+def _hooked_by_accelerate(layer: nn.Module) -> bool:
+    """A `device_map` wraps the bound forward, which would go on running the old class's code."""
+    return getattr(vars(layer).get("_old_forward"), "__func__", None) is type(layer).forward
+
+
+@functools.cache
+def _subclass(original: Any, replacement: Forward) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return replacement(self, functools.partial(original.forward, self), *args, **kwargs)
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:  # Pickle cannot look this class up by name.
+        return _blank, (original, replacement), self.__getstate__()
+
+    return type(original.__name__, (original,), {"forward": forward, "__reduce_ex__": reduce, "__module__": __name__})
+
+
+def _blank(original: Any, replacement: Forward) -> nn.Module:
+    return object.__new__(_subclass(original, replacement))
+
+
+class Stub(nn.Module):
+    """A cheap, distinctive function in the place of a norm or a branch. Attention returns a pair."""
+
+    def __init__(self, rate: float, pair: bool = False) -> None:
+        super().__init__()
+        self.rate, self.pair = rate, pair
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        out = torch.cos(self.rate * hidden_states)
+        return (out, None) if self.pair else out
+
+
+def double(layer: nn.Module, children: Mapping[str, nn.Module]) -> Any:
+    """A layer with this one's class and settings, other children, and no checkpointing."""
+    twin = copy.copy(layer)
+    vars(twin).update(_modules=dict(children), training=False)
+    return twin
+
+
+@torch.no_grad()
+def rehearse(layer: nn.Module, expected: str, run: Callable[[], tuple[Tensor, Tensor]]) -> None:
+    """Raise unless `run`, which tries doubles of the layer, returns two equal results."""
+    try:
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            torch.testing.assert_close(*run(), rtol=1e-3, atol=1e-3)
+    except (AssertionError, AttributeError, IndexError, TypeError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise versions.moved(f"{type(layer).__name__} does not compute {expected} ({reason})") from error
