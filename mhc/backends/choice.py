@@ -101,7 +101,5 @@ def _first_use(name: str, call: Call) -> str | None:
         )
     if topic not in _warned:
         _warned.add(topic)
-        warnings.warn(
-            f"mhc: {fault}. Using the portable path; see `mhc doctor`.", RuntimeWarning, stacklevel=2
-        )
+        warnings.warn(f"mhc: {fault}. Using the portable path; see `mhc doctor`.", RuntimeWarning, stacklevel=2)
     return fault

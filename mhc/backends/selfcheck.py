@@ -70,9 +70,7 @@ class _Inputs:
         self.generator = torch.Generator().manual_seed(0)
 
     def fp32(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu").to(
-            self.call.device
-        )
+        return torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu").to(self.call.device)
 
     def data(self, *shape: int) -> Tensor:
         return self.fp32(*shape).to(self.call.dtype)

@@ -59,7 +59,5 @@ class Attention(nn.Module):
         # Half-precision products are slow on most CPUs.
         dtype = compute_dtype(q.dtype) if x.device.type == "cpu" else q.dtype
         with full_precision(x.device):
-            y = F.scaled_dot_product_attention(
-                q.to(dtype), k.to(dtype), v.to(dtype), mask, is_causal=mask is None
-            )
+            y = F.scaled_dot_product_attention(q.to(dtype), k.to(dtype), v.to(dtype), mask, is_causal=mask is None)
         return self.out(rearrange(y.to(q.dtype), "b h t d -> b t (h d)"))

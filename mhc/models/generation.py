@@ -61,9 +61,7 @@ def generate(
     return ids
 
 
-def _sample(
-    logits: Tensor, temperature: float, top_k: int | None, generator: torch.Generator | None
-) -> Tensor:
+def _sample(logits: Tensor, temperature: float, top_k: int | None, generator: torch.Generator | None) -> Tensor:
     """[B, vocab] -> [B, 1], on the CPU so that a seed means the same on any device."""
     logits = logits.cpu().double()
     if temperature == 0:

@@ -168,9 +168,7 @@ class Transformer(nn.Module):
         try:
             x = self.embedding(ids)
         except IndexError as error:
-            raise UsageError(
-                f"ids must be from 0 to {config['vocab_size'] - 1}, the vocabulary's size"
-            ) from error
+            raise UsageError(f"ids must be from 0 to {config['vocab_size'] - 1}, the vocabulary's size") from error
         if config["stream_dtype"] is not None:
             x = x.to(getattr(torch, config["stream_dtype"]))
         start = 0 if cache is None else cache.length

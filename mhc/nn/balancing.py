@@ -41,9 +41,7 @@ class BalanceLoss:
             assert global_counts is not None
             counts = global_counts[None]
         else:
-            counts = count_slots(
-                routing.chosen.view(*real.shape, routing.chosen.shape[1]).flatten(1), experts
-            )
+            counts = count_slots(routing.chosen.view(*real.shape, routing.chosen.shape[1]).flatten(1), experts)
         share = counts.to(mean.dtype) / counts.sum(1, keepdim=True).clamp(min=1)
         return experts * (share * mean).sum() / (tokens > 0).sum().clamp(min=1)
 

@@ -97,9 +97,7 @@ class HyperConnection(KeepsFloat32):
     def forward(self, x: Tensor, *args: Any, _trail: Trail | None = None, **kwargs: Any) -> Tensor:
         """Streams in, streams out. Further arguments go to the branch."""
         if self.branch is None:
-            raise UsageError(
-                "this connection has no branch: give it one, or call its read and write yourself"
-            )
+            raise UsageError("this connection has no branch: give it one, or call its read and write yourself")
         h, state = self._read(x, ops.linked_read if _trail is None else _trail.read)
         y = self.branch(h, *args, **kwargs)
         return self.write(state, y) if _trail is None else _trail.write(state, y)

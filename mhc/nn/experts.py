@@ -52,9 +52,7 @@ class Experts(_Weights):
 
     def forward(self, x: Tensor, expert_idx: Tensor, weights: Tensor) -> Tensor:
         """x [T, dim], with ids and weights [T, k] -> [T, dim]. A slot with id -1 adds nothing."""
-        return ops.routed_swiglu(
-            x, expert_idx, weights, self.gate_up, self.down, quant=self.quant, limit=self.limit
-        )
+        return ops.routed_swiglu(x, expert_idx, weights, self.gate_up, self.down, quant=self.quant, limit=self.limit)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, num_experts={self.num_experts}, quant={self.quant!r}"

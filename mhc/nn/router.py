@@ -147,9 +147,7 @@ class Router(KeepsFloat32):
         repeated = recomputing()
         if not repeated and self.balancer is not None:
             self.load = _add(self.load, self.balancer.observe(routing, self.bias))
-        if not repeated and any(
-            isinstance(loss, BalanceLoss) and loss.scope == "global" for loss in self.losses
-        ):
+        if not repeated and any(isinstance(loss, BalanceLoss) and loss.scope == "global" for loss in self.losses):
             counts = count_slots(routing.chosen.flatten(), self.num_experts).contiguous()
             if dist.is_available() and dist.is_initialized():
                 dist.all_reduce(counts)

@@ -90,9 +90,7 @@ class HashTable:
         """[vocab_size, k]. Each run of E ids uses every expert k times, so neighbouring (common) ids spread out."""
         generator = torch.Generator().manual_seed(self.seed)
         runs = math.ceil(self.vocab_size / num_experts)
-        shuffled = torch.rand(
-            runs, num_experts, generator=generator, dtype=torch.float32, device="cpu"
-        ).argsort()
+        shuffled = torch.rand(runs, num_experts, generator=generator, dtype=torch.float32, device="cpu").argsort()
         return shuffled.repeat(1, top_k).view(-1, top_k)[: self.vocab_size]
 
 

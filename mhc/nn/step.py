@@ -50,8 +50,7 @@ def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -
         joined = torch.cat([load.flatten().to(loads[0].device) for load in loads])
         dist.all_reduce(joined, group=group)
         loads = [
-            part.view(load.shape)
-            for part, load in zip(joined.split([n.numel() for n in loads]), loads, strict=True)
+            part.view(load.shape) for part, load in zip(joined.split([n.numel() for n in loads]), loads, strict=True)
         ]
     for (router, balancer), load in zip(balanced, loads, strict=True):
         router.bias += balancer.shift(load, router.top_k).to(router.bias)

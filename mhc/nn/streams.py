@@ -63,9 +63,7 @@ class ReduceStreams(KeepsFloat32):
             return (wide.sum(-2) / self.streams).to(x.dtype)
         with full_precision(x.device):
             v = wide.flatten(-2)
-            z = (v @ self.weight.to(v.dtype).T) * torch.rsqrt(
-                v.square().mean(-1, keepdim=True) + self.norm_eps
-            )
+            z = (v @ self.weight.to(v.dtype).T) * torch.rsqrt(v.square().mean(-1, keepdim=True) + self.norm_eps)
             pre = torch.sigmoid(self.scale * z + self.bias) + self.eps
             return einsum(pre.to(v.dtype), wide, "... n, ... n d -> ... d").to(x.dtype)
 

@@ -46,9 +46,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     checks.shape("counts", counts, weight.shape[:1], rows)
     rows, weight = for_products(rows, weight)
     stored_in_out = weight.stride(1) == 1 and weight.stride(2) != 1
-    return grouped_op(
-        rows, weight.mT if stored_in_out else weight, counts.int(), not stored_in_out, requested()
-    )
+    return grouped_op(rows, weight.mT if stored_in_out else weight, counts.int(), not stored_in_out, requested())
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
@@ -60,9 +58,7 @@ def for_products(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
     """Cast as autocast would, which passes over custom ops."""
     tensors = tuple(tensor.to(product_dtype(tensor)) for tensor in (x, *weights))
     if any(tensor.dtype != tensors[0].dtype for tensor in tensors):
-        raise UsageError(
-            f"the input is {x.dtype} but the experts are {weights[0].dtype}: cast one, or use autocast"
-        )
+        raise UsageError(f"the input is {x.dtype} but the experts are {weights[0].dtype}: cast one, or use autocast")
     return tensors
 
 
@@ -109,9 +105,7 @@ def grouped_op(rows: Tensor, weight: Tensor, counts: Tensor, transpose: bool, re
     """Each row times its expert's matrix of `weight`, or times its transpose."""
     on_host = counts.device.type == "cpu"
     if on_host and (counts.min() < 0 or counts.sum() > len(rows)):
-        raise UsageError(
-            f"counts {counts.tolist()} must be 0 or more, and sum to at most the {len(rows)} rows"
-        )
+        raise UsageError(f"counts {counts.tolist()} must be 0 or more, and sum to at most the {len(rows)} rows")
     out = multiplier(request, rows, weight).grouped_mm(rows, weight.mT if transpose else weight, counts)
     if on_host:
         out[int(counts.sum()) :] = 0
@@ -135,16 +129,12 @@ def _grouped_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.needs_input_grad[0]:
         drows = grouped_op(grad, weight, counts, not ctx.transpose, ctx.request)
     if ctx.needs_input_grad[1]:
-        dweight = grouped_weight_op(
-            *((grad, rows) if ctx.transpose else (rows, grad)), weight, counts, ctx.request
-        )
+        dweight = grouped_weight_op(*((grad, rows) if ctx.transpose else (rows, grad)), weight, counts, ctx.request)
     return drows, dweight, None, None, None
 
 
 grouped_op.register_fake(
-    lambda rows, weight, counts, transpose, _: rows.new_empty(
-        rows.shape[0], weight.shape[1 if transpose else 2]
-    )
+    lambda rows, weight, counts, transpose, _: rows.new_empty(rows.shape[0], weight.shape[1 if transpose else 2])
 )
 grouped_weight_op.register_fake(lambda left, right, weight, *_: like(weight)[0])
 grouped_op.register_autograd(_grouped_backward, setup_context=_save_grouped)

@@ -29,9 +29,7 @@ class Trail:
             return streams.linked_read(x, weight, bias, scale, mixing)
         inputs = streams.read_inputs(x, weight, bias, scale, mixing)
         replayed = None if torch.compiler.is_compiling() else self.replayed
-        return streams.unflatten_read(
-            x, _Read.apply(*inputs, (*mixing, requested()), replayed, *self.history)
-        )
+        return streams.unflatten_read(x, _Read.apply(*inputs, (*mixing, requested()), replayed, *self.history))
 
     def write(self, state: streams.ReadState, y: Tensor) -> Tensor:
         self.history += [part.detach() for part in streams.write_inputs(state.x, y, state.post, state.res)]

@@ -120,18 +120,14 @@ def routed_backward_op(
     if frozen:
         dgate_up = gate_up.new_empty(0)
     else:
-        dgate_up = first.grouped_mm_weight(
-            dpre, _rows(request, x, expert_idx, len(down), quant, plan)[0], counts
-        )
+        dgate_up = first.grouped_mm_weight(dpre, _rows(request, x, expert_idx, len(down), quant, plan)[0], counts)
     drows, dest = first.grouped_mm(dpre, gate_up, counts), dest.view(weights.shape)
     dx = combiner(request, drows, dest).combine(drows, dest, torch.ones_like(weights))
     return dx, take(dweights, plan.dest).view(weights.shape), dgate_up, ddown
 
 
 @routed_backward_op.register_fake
-def _(
-    grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *rest: Any
-) -> Any:
+def _(grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> Any:
     frozen = rest[4]
     return *like(x, weights), *((x.new_empty(0), x.new_empty(0)) if frozen else like(gate_up, down))
 

@@ -57,9 +57,7 @@ def dispatch(
     check_tokens(x, expert_idx)
     bins = _bins(num_experts, expert_range, capacity)
     scale, offset = _quant_inputs(x, bins, quant, scale, offset)
-    rows, scales, *plan = dispatch_op(
-        x, expert_idx, scale, offset, *bins, quant, dequantize, check_ids, requested()
-    )
+    rows, scales, *plan = dispatch_op(x, expert_idx, scale, offset, *bins, quant, dequantize, check_ids, requested())
     if capacity is not None:
         rows = rows.view(bins.end - bins.start, capacity, x.shape[1])
     return Dispatched(rows, scales if quant in LARGEST_CODE else None, *plan)
@@ -78,9 +76,7 @@ def combine(rows: Tensor, dest: Tensor, weights: Tensor) -> Tensor:
     checks.indices("dest", dest)
     checks.shape("dest", dest, weights.shape if dest.ndim == 2 else (weights.numel(),), rows)
     checks.shape("weights", weights, weights.shape, rows)
-    return combine_op(
-        rows, dest.reshape(weights.shape).int(), weights.to(compute_dtype(rows.dtype)), requested()
-    )
+    return combine_op(rows, dest.reshape(weights.shape).int(), weights.to(compute_dtype(rows.dtype)), requested())
 
 
 def check_tokens(x: Tensor, expert_idx: Tensor) -> None:
@@ -95,9 +91,7 @@ def _bins(num_experts: int, expert_range: tuple[int, int] | None, capacity: int 
     checks.whole("num_experts", num_experts)
     span = (0, num_experts) if expert_range is None else tuple(expert_range)
     if len(span) != 2 or not 0 <= span[0] < span[1] <= num_experts:
-        raise UsageError(
-            f"expert_range must be (start, end) with 0 <= start < end <= {num_experts}, not {span}"
-        )
+        raise UsageError(f"expert_range must be (start, end) with 0 <= start < end <= {num_experts}, not {span}")
     if capacity is not None:
         checks.whole("capacity", capacity, 0)
     return Bins(num_experts, span[0], span[1], capacity)
@@ -110,9 +104,7 @@ def _quant_inputs(
     if quant == "int8-static":
         if scale is None or offset is None:
             raise UsageError("quant 'int8-static' needs both scale and offset")
-        both = [
-            torch.as_tensor(value, device=x.device).detach().float().flatten() for value in (scale, offset)
-        ]
+        both = [torch.as_tensor(value, device=x.device).detach().float().flatten() for value in (scale, offset)]
         checks.shape("scale", both[0], (1,), x)
         checks.shape("offset", both[1], (1,), x)
         return both[0], both[1]
@@ -127,26 +119,20 @@ def _quant_inputs(
     return scale.detach().to(compute_dtype(x.dtype)), None
 
 
-def dispatcher(
-    request: str, x: Tensor, top_k: int, bins: Bins, quant: str, smoothed: bool = False
-) -> ModuleType:
+def dispatcher(request: str, x: Tensor, top_k: int, bins: Bins, quant: str, smoothed: bool = False) -> ModuleType:
     t, dim = x.shape
     call = Call("dispatch", x.device, x.dtype, t, dim, top_k=top_k, quant=quant, smoothed=smoothed, bins=bins)
     return choose(request, call)
 
 
 def combiner(request: str, rows: Tensor, dest: Tensor) -> ModuleType:
-    return choose(
-        request, Call("combine", rows.device, rows.dtype, dest.shape[0], rows.shape[1], top_k=dest.shape[1])
-    )
+    return choose(request, Call("combine", rows.device, rows.dtype, dest.shape[0], rows.shape[1], top_k=dest.shape[1]))
 
 
 def _check_range(name: str, ids: Tensor, count: int) -> None:
     low, high = torch.stack(ids.aminmax()).tolist() if ids.numel() else (-1, -1)
     if low < -1 or high >= count:
-        raise UsageError(
-            f"{name} holds {low if low < -1 else high}, but must be from 0 to {count - 1}, or -1 for none"
-        )
+        raise UsageError(f"{name} holds {low if low < -1 else high}, but must be from 0 to {count - 1}, or -1 for none")
 
 
 @op("dispatch")
@@ -168,9 +154,7 @@ def dispatch_op(
         _check_range("expert_idx", expert_idx, num_experts)
     bins, expert_idx = Bins(num_experts, start, end, capacity), expert_idx.int()
     backend = dispatcher(request, x, expert_idx.shape[1], bins, quant, scale is not None and offset is None)
-    rows, scales, plan = backend.dispatch(
-        x, expert_idx, bins, quant, scale, offset, dequantize and scale is None
-    )
+    rows, scales, plan = backend.dispatch(x, expert_idx, bins, quant, scale, offset, dequantize and scale is None)
     if dequantize and scale is not None:
         if offset is None:
             values, scale = (
@@ -184,9 +168,7 @@ def dispatch_op(
 
 
 @dispatch_op.register_fake
-def _(
-    x: Tensor, expert_idx: Tensor, scale: Tensor | None, offset: Tensor | None, *settings: Any
-) -> tuple[Tensor, ...]:
+def _(x: Tensor, expert_idx: Tensor, scale: Tensor | None, offset: Tensor | None, *settings: Any) -> tuple[Tensor, ...]:
     bins, (quant, dequantize), slots = Bins(*settings[:4]), settings[4:6], expert_idx.numel()
     count = bins.rows(slots)
     rows = x.new_empty(count, x.shape[1], dtype=x.dtype if dequantize else CODE_DTYPES.get(quant, x.dtype))

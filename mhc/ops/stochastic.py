@@ -39,9 +39,7 @@ def _checked(h_res: Tensor, iters: int, eps: float) -> Tensor:
     return h_res.reshape(math.prod(h_res.shape[:-2]), *h_res.shape[-2:]).to(compute_dtype(h_res.dtype))
 
 
-def sinkhorn_backend(
-    request: str, device: torch.device, dtype: torch.dtype, t: int, n: int, iters: int
-) -> ModuleType:
+def sinkhorn_backend(request: str, device: torch.device, dtype: torch.dtype, t: int, n: int, iters: int) -> ModuleType:
     return choose(request, Call("sinkhorn", device, dtype, t, streams=n, iters=iters))
 
 

@@ -82,9 +82,7 @@ def read_backward_op(
     return backend.read_backward(x, weight, bias, scale, z, inv_rms, dh, dpost, dres, dmixed, mixing, *extra)
 
 
-def read_gradients(
-    saved: tuple[Tensor, ...], grads: tuple[Tensor | None, ...], settings: tuple[Any, ...]
-) -> Any:
+def read_gradients(saved: tuple[Tensor, ...], grads: tuple[Tensor | None, ...], settings: tuple[Any, ...]) -> Any:
     """The gradients of x, weight, bias and scale, from those of the outputs that were used."""
     (t, n, dim), (dh, dpost, dres, dmixed) = saved[0].shape, grads[:4]
     dh = saved[0].new_zeros(t, dim) if dh is None else dh

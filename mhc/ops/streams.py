@@ -51,9 +51,7 @@ def write_streams(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
     return _write(x, y, post, res, None)
 
 
-def linked_read(
-    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing
-) -> tuple[Tensor, ReadState]:
+def linked_read(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing) -> tuple[Tensor, ReadState]:
     return unflatten_read(x, read_op(*read_inputs(x, weight, bias, scale, mixing), *mixing, requested()))
 
 
@@ -61,18 +59,14 @@ def linked_write(state: ReadState, y: Tensor) -> Tensor:
     return _write(state.x.detach(), y, state.post, state.res.detach(), state.port)
 
 
-def coefficients(
-    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing
-) -> tuple[Tensor, ...]:
+def coefficients(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing) -> tuple[Tensor, ...]:
     """pre, post and res, in plain PyTorch under ordinary autograd."""
     flat, weight, bias, scale = read_inputs(x, weight, bias, scale, mixing)
     n = flat.shape[1]
     with full_precision(x.device):
         z, _ = plain.project(flat.to(weight.dtype), weight, mixing.norm_eps)
         logits = z * plain.scale_rows(scale, part_sizes(mixing.kind, n)) + bias
-        return tuple(
-            part.reshape(*x.shape[:-2], *part.shape[1:]) for part in plain.coefficients(logits, n, mixing)
-        )
+        return tuple(part.reshape(*x.shape[:-2], *part.shape[1:]) for part in plain.coefficients(logits, n, mixing))
 
 
 def check_mixing(streams: int, mixing: Mixing) -> None:
@@ -120,9 +114,7 @@ def by_token(tensor: Tensor, axes: int) -> Tensor:
 def _check_streams(x: Tensor) -> None:
     checks.floating("x", x)
     if x.ndim < 2 or 0 in x.shape[-2:]:
-        raise UsageError(
-            f"x must be [..., streams, dim], as mhc.expand_streams makes it, not {list(x.shape)}"
-        )
+        raise UsageError(f"x must be [..., streams, dim], as mhc.expand_streams makes it, not {list(x.shape)}")
 
 
 def _write(x: Tensor, y: Tensor, post: Tensor, res: Tensor, port: Tensor | None) -> Tensor:

@@ -25,9 +25,7 @@ def swiglu(pre: Tensor, limit: float | None) -> Tensor:
     return (F.silu(gate) * up).to(pre.dtype)
 
 
-def swiglu_backward(
-    grad: Tensor, pre: Tensor, weights: Tensor, limit: float | None
-) -> tuple[Tensor, Tensor, Tensor]:
+def swiglu_backward(grad: Tensor, pre: Tensor, weights: Tensor, limit: float | None) -> tuple[Tensor, Tensor, Tensor]:
     """For `out = weights[:, None] * swiglu(pre)`, with weights [R]: pre's gradient, out, and the weights' gradient."""
     gate, up = _halves(pre, limit)
     sigmoid = gate.sigmoid()

@@ -1,0 +1,36 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from mhc import backends
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_caches(tmp_path_factory):
+    """Tests never touch the user's caches, and never get a compiled graph from an earlier run."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base  # Workers share their kernels.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MHC_CACHE_DIR", str(base / "mhc-cache"))
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(base / "inductor"))
+        patch.delenv("MHC_BACKEND", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    torch.manual_seed(0)
+    backends.clear_used()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("device") and not (torch.cuda.is_available() or importlib.util.find_spec("torch_npu")):
+        pytest.skip("there is no accelerator here")

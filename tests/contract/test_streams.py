@@ -1,0 +1,145 @@
+import functools
+import math
+
+import pytest
+import torch
+
+import mhc
+from mhc import ops
+from mhc.backends.interface import Mixing
+from mhc.ops.streams import linked_read, linked_write
+from tests import reference
+from tests.compare import assert_near, forward_backward
+
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+# tokens, streams, width, dtype
+SIZES = [
+    pytest.param(*size, id="-".join(map(str, size)).replace("torch.", ""))
+    for size in [
+        (37, 4, 24, FP32),
+        (19, 3, 301, FP32),
+        (1, 2, 1, FP32),
+        (3, 16, 9, FP32),
+        (21, 4, 256, BF16),
+        (5, 4, 256, FP16),
+        (9, 3, 35, BF16),
+    ]
+]
+BOTH = ["read_streams", "write_streams"]
+
+
+def connection(x, weight, bias, scale, kind="mhc"):
+    h, state = linked_read(x, weight, bias, scale, Mixing(kind))
+    return linked_write(state, h.sin())
+
+
+def connection_formula(x, weight, bias, scale, kind="mhc"):
+    h, post, res = reference.read(x, weight, bias, scale, kind=kind)
+    return reference.write(x, h.sin(), post, res)
+
+
+@pytest.mark.parametrize(("tokens", "n", "iters"), [(37, 4, 20), (5, 3, 1), (1, 2, 7), (3, 16, 20), (4, 8, 20)])
+def test_sinkhorn(backend, tokens, n, iters):
+    function, formula = (functools.partial(ops.sinkhorn, sinkhorn_iters=iters), lambda x: reference.sinkhorn(x, iters))
+    backend.matches(["sinkhorn"], function, formula, 2 * torch.randn(tokens, n, n))
+
+
+def test_sinkhorn_known_values(backend):
+    with backend.running("sinkhorn"):
+        sharp = ops.sinkhorn(100 * torch.eye(4, device=backend.device))
+        mild = ops.sinkhorn(torch.tensor([[2.0, 1], [1, 1]], device=backend.device).log())
+    assert_near(sharp, torch.eye(4))
+    assert mild.diagonal().tolist() == pytest.approx([2 - math.sqrt(2)] * 2, abs=1e-5)
+
+
+@pytest.mark.parametrize(("tokens", "n", "dim", "dtype"), SIZES)
+def test_read_alone(backend, tokens, n, dim, dtype):
+    x = torch.randn(tokens, n, dim).to(dtype)
+    h, post, res, dx, dweight, *_ = backend.matches(
+        ["read_streams"], ops.read_streams, reference.read, x, *reference.parameters(n, dim)
+    )
+    assert [t.dtype for t in (h, dx, post, res, dweight)] == [dtype, dtype, FP32, FP32, FP32]
+
+
+@pytest.mark.parametrize("used", [0, 1, 2], ids=["h", "post", "res"])
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
+def test_read_with_outputs_unused(backend, used, dtype):
+    inputs = torch.randn(5, 4, 256).to(dtype), *reference.parameters(4, 256)
+    backend.matches(
+        ["read_streams"], lambda *a: ops.read_streams(*a)[used], lambda *a: reference.read(*a)[used], *inputs
+    )
+
+
+def test_read_honours_its_settings(backend):
+    inputs = torch.randn(5, 4, 24) / 10, *reference.parameters(4, 24)
+    formula = functools.partial(reference.read, iters=2, eps=0.05, norm_eps=0.02)
+    backend.matches(["read_streams"], lambda *a: ops.read_streams(*a, 2, 0.05, 0.02), formula, *inputs)
+
+
+@pytest.mark.parametrize(("tokens", "n", "dim", "dtype"), SIZES)
+def test_write_alone(backend, tokens, n, dim, dtype):
+    x, y = torch.randn(tokens, n, dim).to(dtype), torch.randn(tokens, dim).to(dtype)
+    coefficients = torch.randn(tokens, n), torch.randn(tokens, n, n)
+    assert backend.matches(["write_streams"], ops.write_streams, reference.write, x, y, *coefficients)[0].dtype == dtype
+
+
+@pytest.mark.parametrize(("streams", "branch"), [(FP32, BF16), (BF16, FP32)], ids=str)
+def test_write_keeps_the_streams_dtype(backend, streams, branch):
+    inputs = torch.randn(5, 4, 256).to(streams), torch.randn(5, 256).to(branch), torch.randn(5, 4), torch.randn(5, 4, 4)
+    out, _, dy, *_ = backend.matches(["write_streams"], ops.write_streams, reference.write, *inputs)
+    assert (out.dtype, dy.dtype) == (streams, branch)
+
+
+def test_write_mixes_from_rows_to_columns(backend):
+    res = torch.tensor([[0.0, 1, 0], [0, 0, 1], [1, 0, 0]])
+    inputs = torch.tensor([[1.0], [2], [3]]), torch.zeros(1), torch.ones(3), res
+    with backend.running("write_streams"):
+        assert ops.write_streams(*(x.to(backend.device) for x in inputs)).flatten().tolist() == [3, 1, 2]
+
+
+@pytest.mark.parametrize(("tokens", "n", "dim", "dtype"), SIZES)
+def test_connection(backend, tokens, n, dim, dtype):
+    x = torch.randn(tokens, n, dim).to(dtype)
+    backend.matches(BOTH, connection, connection_formula, x, *reference.parameters(n, dim))
+
+
+@pytest.mark.parametrize("kind", ["hc", "identity", "lite"])
+@pytest.mark.parametrize(("n", "dim", "dtype"), [(4, 24, FP32), (3, 35, FP32), (4, 256, FP16)], ids=str)
+def test_other_kinds(backend, kind, n, dim, dtype):
+    functions = (functools.partial(f, kind=kind) for f in (connection, connection_formula))
+    backend.matches(BOTH, *functions, torch.randn(19, n, dim).to(dtype), *reference.parameters(n, dim, kind))
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
+def test_strided_streams_with_leading_axes(backend, dtype):
+    x = torch.randn(4, 3, 2, 512).to(dtype).permute(1, 2, 0, 3)[..., ::2]
+    backend.matches(BOTH, connection, connection_formula, x, *reference.parameters(4, 256))
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
+def test_no_tokens(backend, dtype):
+    inputs = torch.randn(2, 0, 4, 256).to(dtype), *reference.parameters(4, 256)
+    with backend.running(*BOTH):
+        out, dx, *others = forward_backward(connection, *(x.to(backend.device) for x in inputs))
+    assert out.shape == dx.shape == (2, 0, 4, 256)
+    assert all(grad.eq(0).all() for grad in others)
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
+def test_a_nan_stays_in_its_token(backend, dtype):
+    x = torch.randn(11, 4, 256).to(backend.device, dtype)
+    parameters = [p.to(backend.device) for p in reference.parameters(4, 256)]
+    spoilt = x.clone()
+    spoilt[6, 2, 5] = math.nan
+    with backend.running(*BOTH):
+        clean, out = connection(x, *parameters), connection(spoilt, *parameters)
+    others = torch.arange(11) != 6
+    assert out[6].isnan().all()
+    assert torch.equal(out[others], clean[others])
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
+def test_a_new_connection_has_post_of_exactly_one(backend, dtype):
+    layer = mhc.HyperConnection(256).to(backend.device)
+    with backend.running("read_streams"):
+        assert layer.read(torch.randn(3, 4, 256).to(backend.device, dtype))[1].post.eq(1).all()
