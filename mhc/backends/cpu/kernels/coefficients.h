@@ -1,0 +1,152 @@
+// A connection's coefficients and their gradient. Every `vec` here holds one number of LANES tokens.
+#pragma once
+#include "rows.h"
+
+constexpr int N = STREAMS;
+enum Kind : int64_t { MHC, HC, IDENTITY, LITE };
+
+// From `count` tokens' rows of `size` numbers to `size` vectors, whose other lanes are zero; and back.
+static void to_lanes(const float* rows, int64_t size, int64_t count, vec* lanes) {
+  memset(lanes, 0, size * sizeof(vec));
+  for (int64_t t = 0; t < count; t++)
+    for (int64_t i = 0; i < size; i++) ((float*)lanes)[i * LANES + t] = rows[t * size + i];
+}
+
+static void from_lanes(const vec* lanes, int64_t size, int64_t count, float* rows) {
+  for (int64_t t = 0; t < count; t++)
+    for (int64_t i = 0; i < size; i++) rows[t * size + i] = ((const float*)lanes)[i * LANES + t];
+}
+
+static void softmax(const vec* logits, int64_t size, vec* shares) {
+  vec top = logits[0], total = {};
+  for (int64_t i = 1; i < size; i++) top = logits[i] > top ? logits[i] : top;
+  for (int64_t i = 0; i < size; i++) total += shares[i] = exponential(logits[i] - top);
+  for (int64_t i = 0; i < size; i++) shares[i] /= total;
+}
+
+static void softmax_backward(const vec* shares, int64_t size, vec* grad) {
+  vec along = {};
+  for (int64_t i = 0; i < size; i++) along += grad[i] * shares[i];
+  for (int64_t i = 0; i < size; i++) grad[i] = shares[i] * (grad[i] - along);
+}
+
+class Sinkhorn {
+  struct Step {
+    vec matrix[N * N], inverse[N];  // A step's result, and what it multiplied each line by.
+  };
+  int64_t steps;
+  float eps;
+  bool keeps;
+  Buffer<Step> tape;
+  vec first[N * N];
+
+  // Even steps work on columns, odd ones on rows.
+  static int line_stride(int64_t step) { return step % 2 ? N : 1; }
+  static int item_stride(int64_t step) { return step % 2 ? 1 : N; }
+
+ public:
+  // `keeps`: remember every step, for `backward`.
+  Sinkhorn(int64_t iters, float eps, bool keeps)
+      : steps(2 * iters - 1), eps(eps), keeps(keeps), tape(keeps ? steps : 1) {}
+
+  void forward(const vec* logits, vec* result) {
+    for (int i = 0; i < N; i++) softmax(logits + i * N, N, first + i * N);
+    for (int i = 0; i < N * N; i++) result[i] = first[i] + eps;
+    const vec* matrix = result;
+    for (int64_t step = 0; step < steps; step++) {
+      Step& next = tape[keeps ? step : 0];
+      const int line = line_stride(step), item = item_stride(step);
+      for (int a = 0; a < N; a++) {
+        vec total = splat(eps);
+        UNROLL for (int b = 0; b < N; b++) total += matrix[a * line + b * item];
+        vec inverse = next.inverse[a] = 1 / total;
+        UNROLL for (int b = 0; b < N; b++) next.matrix[a * line + b * item] = matrix[a * line + b * item] * inverse;
+      }
+      matrix = next.matrix;
+    }
+    memcpy(result, matrix, sizeof first);
+  }
+
+  // Turns the gradient of the latest result into that of its logits.
+  void backward(vec* grad) const {
+    for (int64_t step = steps - 1; step >= 0; step--) {
+      const Step& done = tape[step];
+      const int line = line_stride(step), item = item_stride(step);
+      for (int a = 0; a < N; a++) {
+        vec along = {}, inverse = done.inverse[a];
+        UNROLL for (int b = 0; b < N; b++) along += grad[a * line + b * item] * done.matrix[a * line + b * item];
+        UNROLL for (int b = 0; b < N; b++) grad[a * line + b * item] = (grad[a * line + b * item] - along) * inverse;
+      }
+    }
+    for (int i = 0; i < N; i++) softmax_backward(first + i * N, N, grad + i * N);
+  }
+};
+
+struct Mixing {
+  Kind kind;
+  int64_t rows, iters;  // `rows` of the weight: N for pre, N for post, the rest for res.
+  float eps;
+  const float *bias, *scale;
+
+  static int part(int64_t row) { return smaller(row / N, 2); }
+};
+
+class Coefficients {
+  const Mixing mixing;
+  const int64_t permutations;
+  Sinkhorn sinkhorn;
+  Buffer<vec> logits, shares;
+  Buffer<int> ones;  // [permutations, N]: where in res each permutation matrix has its ones.
+
+ public:
+  vec pre[N], post[N], res[N * N];
+  Buffer<vec> z, dlogits;  // [rows]
+
+  Coefficients(const Mixing& mixing, bool for_backward)
+      : mixing(mixing), permutations(mixing.kind == LITE ? mixing.rows - 2 * N : 0),
+        sinkhorn(mixing.iters, mixing.eps, for_backward && mixing.kind == MHC), logits(mixing.rows),
+        shares(permutations), ones(permutations * N), z(mixing.rows), dlogits(mixing.rows) {
+    // In lexicographic order, a permutation's number in the factorial base says which unused column comes next.
+    for (int64_t p = 0; p < permutations; p++) {
+      int unused[N];
+      for (int j = 0; j < N; j++) unused[j] = j;
+      for (int64_t i = 0, place = permutations; i < N; i++) {
+        place /= N - i;
+        int digit = p / place % (N - i);
+        ones[p * N + i] = i * N + unused[digit];
+        memmove(unused + digit, unused + digit + 1, (N - 1 - digit) * sizeof(int));
+      }
+    }
+  }
+
+  // Sets pre, post and res from `count` tokens' z, [count, rows].
+  void forward(const float* tokens_z, int64_t count) {
+    to_lanes(tokens_z, mixing.rows, count, z);
+    for (int64_t r = 0; r < mixing.rows; r++) logits[r] = z[r] * mixing.scale[Mixing::part(r)] + mixing.bias[r];
+    for (int i = 0; i < N; i++) {
+      pre[i] = mixing.kind == HC ? logits[i] : sigmoid(logits[i]) + mixing.eps;
+      post[i] = mixing.kind == HC ? logits[N + i] : 2 * sigmoid(logits[N + i]);
+    }
+    if (mixing.kind == MHC) return sinkhorn.forward(logits + 2 * N, res);
+    for (int i = 0; i < N * N; i++)
+      res[i] = mixing.kind == HC ? logits[2 * N + i] : splat(mixing.kind == IDENTITY && i % (N + 1) == 0);
+    if (mixing.kind == LITE) softmax(logits + 2 * N, permutations, shares);
+    for (int64_t i = 0; i < permutations * N; i++) res[ones[i]] += shares[i / N];
+  }
+
+  // Sets dlogits, for the tokens of the latest `forward`.
+  void backward(const vec* dpre, const vec* dpost, const vec* dres) {
+    for (int r = 0; r < 2 * N; r++) {
+      vec gate = sigmoid(logits[r]), grad = r < N ? dpre[r] : dpost[r - N];
+      dlogits[r] = mixing.kind == HC ? grad : grad * gate * (1 - gate) * (r < N ? 1.0f : 2.0f);
+    }
+    vec* grad = dlogits + 2 * N;
+    if (mixing.kind == MHC || mixing.kind == HC) memcpy(grad, dres, sizeof res);
+    if (mixing.kind == MHC) sinkhorn.backward(grad);
+    if (mixing.kind == LITE) {
+      memset(grad, 0, permutations * sizeof(vec));
+      for (int64_t i = 0; i < permutations * N; i++) grad[i / N] += dres[ones[i]];
+      softmax_backward(shares, permutations, grad);
+    }
+  }
+};

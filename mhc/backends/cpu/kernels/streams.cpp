@@ -1,0 +1,245 @@
+// The connection and Sinkhorn, for STREAMS streams. Shapes and formulas are those of the portable back end.
+#include "coefficients.h"
+#include "products.h"
+
+// The read takes this many tokens at a time: few enough to stay in cache, enough to reuse the weight.
+constexpr int BLOCK = 16;
+// It takes the weight in pieces of this depth, which fit in the first-level cache.
+constexpr int DEPTH = 128;
+
+INLINE void point_at(const float** pointers, const float* streams, int64_t width) {
+  UNROLL for (int i = 0; i < N; i++) pointers[i] = streams + i * width;
+}
+
+extern "C" void sinkhorn(int64_t threads, int64_t tokens, int64_t iters, float eps, const float* logits,
+                         const float* grad, float* out) {  // With `grad`, `out` is the logits' gradient.
+  in_parts(threads, round_up(tokens, LANES) / LANES, [&](int64_t, int64_t begin, int64_t end) {
+    Sinkhorn rounds(iters, eps, grad);
+    vec in[N * N], result[N * N];
+    for (int64_t first = begin * LANES; first < end * LANES; first += LANES) {
+      int64_t count = smaller(LANES, tokens - first);
+      to_lanes(logits + first * N * N, N * N, count, in);
+      rounds.forward(in, result);
+      if (grad) {
+        to_lanes(grad + first * N * N, N * N, count, result);
+        rounds.backward(result);
+      }
+      from_lanes(result, N * N, count, out + first * N * N);
+    }
+  });
+}
+
+extern "C" void read_streams(int64_t threads, int64_t tokens, int64_t dim, Dtype dtype, Kind kind, int64_t rows,
+                             int64_t iters, float eps, float norm_eps, const void* x, const float* weight,
+                             const float* bias, const float* scale, void* h, float* post, float* res, float* z,
+                             float* inv_rms) {
+  const int64_t width = padded(dim), length = N * width, columns = round_up(rows, LANES);
+  Buffer<float> transposed(length * columns);
+  in_parts(threads, N, [&](int64_t, int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; i++)
+      for (int64_t d = 0; d < dim; d++)
+        for (int64_t r = 0; r < rows; r++) transposed[(i * width + d) * columns + r] = weight[(r * N + i) * dim + d];
+  });
+
+  in_parts(threads, round_up(tokens, BLOCK) / BLOCK, [&](int64_t, int64_t begin, int64_t end) {
+    Rows xs(x, dtype, dim, BLOCK * N), hs(h, dtype, dim, 1);
+    Coefficients found({kind, rows, iters, eps, bias, scale}, false);
+    Buffer<float> product(BLOCK * columns);
+    for (int64_t first = begin * BLOCK; first < end * BLOCK; first += BLOCK) {
+      const int64_t count = smaller(BLOCK, tokens - first), tiled = round_up(count, TILE);
+      const float* v = xs.read(first * N, count * N, (tiled - count) * N);
+      for (int64_t t = 0; t < count; t++)
+        inv_rms[first + t] = 1 / __builtin_sqrtf(dot(v + t * length, v + t * length, length) / (N * dim) + norm_eps);
+
+      memset(product, 0, BLOCK * columns * sizeof(float));
+      const char* next = (const char*)x + (first + BLOCK) * N * dim * item_size(dtype);
+      for (int64_t k = 0; k < length; k += DEPTH) {
+        Upcoming upcoming = {next + k * BLOCK * item_size(dtype), DEPTH * TILE * item_size(dtype)};
+        add_product(product, {v + k, length, 1}, transposed + k * columns, tiled, smaller(DEPTH, length - k), columns,
+                    upcoming);
+      }
+      for (int64_t t = 0; t < count; t++)
+        for (int64_t r = 0; r < rows; r++) z[(first + t) * rows + r] = product[t * columns + r] * inv_rms[first + t];
+
+      for (int64_t group = first; group < first + count; group += LANES) {
+        const int64_t lanes = smaller(LANES, tokens - group);
+        float pre[LANES * N];
+        found.forward(z + group * rows, lanes);
+        from_lanes(found.pre, N, lanes, pre);
+        from_lanes(found.post, N, lanes, post + group * N);
+        from_lanes(found.res, N * N, lanes, res + group * N * N);
+        for (int64_t t = 0; t < lanes; t++) {
+          const float* streams[N];
+          point_at(streams, v + (group - first + t) * length, width);
+          mix<N, 1>(streams, pre + t * N, hs.start(group + t), width);
+          hs.finish(group + t, 1);
+        }
+      }
+    }
+  });
+}
+
+// What one token's dx takes from each row: dx[i] = pre[i] * dh + norm * x[i] + sum_j res[i, j] * dmixed[j].
+struct Factors {
+  float pre[N], res[N * N], norm;
+};
+
+// dx for TILE tokens: that sum, plus dproduct times the weight, which comes as [length / PAIR, rows, PAIR].
+static void streams_gradient(float* dx, const float* x, const float* dh, const float* dmixed, const Factors* factors,
+                             Strided dproduct, const float* panels, int64_t rows, int64_t width, Upcoming next) {
+  for (int64_t d = 0; d < width; d += PAIR) {
+    for (int i = 0; i < N; i++, panels += rows * PAIR) {
+      vec sums[TILE][2] = {};
+      next.fetch(d / PAIR * N + i);
+      accumulate(sums, dproduct, panels, PAIR, rows);
+      UNROLL for (int t = 0; t < TILE; t++) UNROLL for (int v = 0; v < 2; v++) {
+        const int64_t at = d + v * LANES;
+        sums[t][v] += factors[t].pre[i] * load(dh + t * width + at);
+        sums[t][v] += factors[t].norm * load(x + (t * N + i) * width + at);
+      }
+      for (int j = 0; j < N; j++) UNROLL for (int t = 0; t < TILE; t++) UNROLL for (int v = 0; v < 2; v++)
+        sums[t][v] += factors[t].res[i * N + j] * load(dmixed + (t * N + j) * width + d + v * LANES);
+      UNROLL for (int t = 0; t < TILE; t++) UNROLL for (int v = 0; v < 2; v++)
+        store(dx + (t * N + i) * width + d + v * LANES, sums[t][v]);
+    }
+  }
+}
+
+// `dres` and `dmixed` may be null.
+extern "C" void read_backward(int64_t threads, int64_t tokens, int64_t dim, Dtype dtype, Kind kind, int64_t rows,
+                              int64_t iters, float eps, const void* x, const float* weight, const float* bias,
+                              const float* scale, const float* z, const float* inv_rms, const void* dh,
+                              const float* dpost, const float* dres, const void* dmixed, void* dx, float* dweight,
+                              float* dbias, float* dscale) {
+  const int64_t width = padded(dim), length = N * width, columns = round_up(rows, LANES);
+  const int64_t blocks = round_up(tokens, BLOCK) / BLOCK, parts = smaller(threads, blocks);
+  Buffer<float> panels(rows * length);
+  for (int64_t r = 0; r < rows; r++)
+    for (int64_t i = 0; i < N; i++)
+      for (int64_t d = 0; d < dim; d += PAIR)
+        memcpy(panels + ((d / PAIR * N + i) * rows + r) * PAIR, weight + (r * N + i) * dim + d, 4 * smaller(PAIR, dim - d));
+  // Each part sums its own tokens' share: dweight transposed; dlogits; dlogits * z.
+  Buffer<float> weight_sums(parts * length * columns);
+  Buffer<vec> bias_sums(parts * rows), scale_sums(parts * rows);
+
+  in_parts(threads, blocks, [&](int64_t part, int64_t begin, int64_t end) {
+    Rows xs(x, dtype, dim, BLOCK * N), dmixeds(dmixed, dtype, dim, BLOCK * N), dhs(dh, dtype, dim, BLOCK);
+    Rows dxs(dx, dtype, dim, BLOCK * N);
+    Coefficients found({kind, rows, iters, eps, bias, scale}, true);
+    Buffer<float> dproduct(BLOCK * columns);
+    Buffer<Factors> factors(BLOCK);
+    for (int64_t first = begin * BLOCK; first < end * BLOCK; first += BLOCK) {
+      const int64_t count = smaller(BLOCK, tokens - first), spare = round_up(count, TILE) - count;
+      const float *v = xs.read(first * N, count * N, spare * N), *g = dmixeds.read(first * N, count * N, spare * N);
+      const float* dhv = dhs.read(first, count, spare);
+
+      for (int64_t group = first; group < first + count; group += LANES) {
+        const int64_t lanes = smaller(LANES, tokens - group);
+        vec dpre_lanes[N] = {}, dpost_lanes[N], dres_lanes[N * N];
+        to_lanes(dpost + group * N, N, lanes, dpost_lanes);
+        to_lanes(dres ? dres + group * N * N : dres, N * N, dres ? lanes : 0, dres_lanes);
+        for (int64_t lane = 0, t = group - first; lane < lanes; lane++, t++) {
+          const float* grads[N + 1];
+          float along[N][N + 1];
+          point_at(grads, g + t * length, width);
+          grads[N] = dhv + t * width;
+          dots<N, N + 1>(v + t * length, grads, along[0], width);
+          for (int i = 0; i < N; i++) {
+            dpre_lanes[i][lane] = along[i][N];
+            for (int j = 0; j < N; j++) dres_lanes[i * N + j][lane] += along[i][j];
+          }
+        }
+        found.forward(z + group * rows, lanes);
+        found.backward(dpre_lanes, dpost_lanes, dres_lanes);
+
+        vec inverse, through_norm = {};
+        to_lanes(inv_rms + group, 1, lanes, &inverse);
+        for (int64_t r = 0; r < rows; r++) {
+          bias_sums[part * rows + r] += found.dlogits[r];
+          scale_sums[part * rows + r] += found.dlogits[r] * found.z[r];
+          vec grad = found.dlogits[r] * scale[Mixing::part(r)] * inverse;
+          through_norm -= grad * found.z[r] * inverse;
+          for (int lane = 0; lane < LANES; lane++) dproduct[(group - first + lane) * columns + r] = grad[lane];
+        }
+        for (int lane = 0; lane < LANES; lane++) {
+          Factors& token = factors[group - first + lane];
+          for (int i = 0; i < N; i++) token.pre[i] = found.pre[i][lane];
+          for (int i = 0; i < N * N; i++) token.res[i] = found.res[i][lane];
+          token.norm = through_norm[lane] / (N * dim);
+        }
+      }
+
+      const int64_t item = item_size(dtype), next = (first + BLOCK) * N * dim * item;
+      add_product(weight_sums + part * length * columns, {v, 1, length}, dproduct, length, count, columns,
+                  {(const char*)x + next, BLOCK * TILE * item});
+      float* out = dxs.start(first * N, spare);
+      for (int64_t t = 0; t < count; t += TILE)
+        streams_gradient(out + t * length, v + t * length, dhv + t * width, g + t * length, factors + t,
+                         {dproduct + t * columns, columns, 1}, panels, rows, width,
+                         {(const char*)dmixed + next + t * N * dim * item, dmixed ? TILE * PAIR * item : 0});
+      dxs.finish(first * N, count * N, spare);
+    }
+  });
+
+  in_parts(threads, N, [&](int64_t, int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; i++)
+      for (int64_t d = 0; d < dim; d += PAIR)
+        for (int64_t r = 0; r < rows; r++)
+          for (int64_t at = d; at < smaller(d + PAIR, dim); at++) {
+            float total = 0;
+            for (int64_t part = 0; part < parts; part++) total += weight_sums[(part * length + i * width + at) * columns + r];
+            dweight[(r * N + i) * dim + at] = total;
+          }
+  });
+  memset(dscale, 0, (Mixing::part(rows - 1) + 1) * sizeof(float));
+  for (int64_t r = 0; r < rows; r++) {
+    dbias[r] = 0;
+    for (int64_t part = 0; part < parts; part++) {
+      dbias[r] += sum(bias_sums[part * rows + r]);
+      dscale[Mixing::part(r)] += sum(scale_sums[part * rows + r]);
+    }
+  }
+}
+
+extern "C" void write_streams(int64_t threads, int64_t tokens, int64_t dim, Dtype dtype, Dtype y_dtype, const void* x,
+                              const void* y, const float* post, const float* res, void* out) {
+  in_parts(threads, tokens, [&](int64_t, int64_t begin, int64_t end) {
+    Rows xs(x, dtype, dim, N), ys(y, y_dtype, dim, 1), outs(out, dtype, dim, N);
+    for (int64_t t = begin; t < end; t++) {
+      const float* in[N + 1];
+      float factors[(N + 1) * N];
+      point_at(in, xs.read(t * N, N), padded(dim));
+      in[N] = ys.read(t, 1);
+      memcpy(factors, res + t * N * N, N * N * sizeof(float));
+      memcpy(factors + N * N, post + t * N, N * sizeof(float));
+      mix<N + 1, N>(in, factors, outs.start(t * N), padded(dim));
+      outs.finish(t * N, N);
+    }
+  });
+}
+
+// The gradients of `out[j] = sum_i factors[i, j] * in[i]`, for IN rows a token.
+template <int IN>
+static void mixing_gradients(int64_t threads, int64_t tokens, int64_t dim, Dtype dtype, Dtype in_dtype, const void* grad,
+                             const void* in, const float* factors, void* din, float* dfactors) {
+  in_parts(threads, tokens, [&](int64_t, int64_t begin, int64_t end) {
+    Rows grads(grad, dtype, dim, N), ins(in, in_dtype, dim, IN), dins(din, in_dtype, dim, IN);
+    for (int64_t t = begin; t < end; t++) {
+      const float* streams[N];
+      point_at(streams, grads.read(t * N, N), padded(dim));
+      dots<IN, N>(ins.read(t * IN, IN), streams, dfactors + t * IN * N, padded(dim));
+      mix<N, IN, 1, N>(streams, factors + t * IN * N, dins.start(t * IN), padded(dim));
+      dins.finish(t * IN, IN);
+    }
+  });
+}
+
+extern "C" void write_backward(int64_t threads, int64_t tokens, int64_t dim, Dtype dtype, Dtype y_dtype,
+                               const void* grad, const void* y, const float* post, void* dy, float* dpost) {
+  mixing_gradients<1>(threads, tokens, dim, dtype, y_dtype, grad, y, post, dy, dpost);
+}
+
+extern "C" void mix_backward(int64_t threads, int64_t tokens, int64_t dim, Dtype dtype, const void* grad, const void* x,
+                             const float* res, void* dx, float* dres) {
+  mixing_gradients<N>(threads, tokens, dim, dtype, dtype, grad, x, res, dx, dres);
+}
