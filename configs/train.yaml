@@ -4,7 +4,7 @@ defaults:
   - optim: adamw
   - trainer: default
   - _self_
-  - experiment: null
+  - experiment: default
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -1,4 +1,4 @@
-path: null # a file, folder or glob; null is the source of Python's standard library
+path: ??? # a file, folder or glob, or a list of them
 val_path: null # null holds out the end of `path`
 val_fraction: 0.1
 tokenizer: bytes # or a hub name, or a tokenizer.json

@@ -14,6 +14,7 @@ import os
 import pickle
 import re
 import zipfile
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -116,6 +117,8 @@ def read_checkpoint(path: str | os.PathLike[str], *, verify: bool = True) -> Che
     path = find_checkpoint(path)
     sections: dict[str, dict[str, StoredTensor]] = {section: {} for section in SECTIONS}
     if path.is_file():
+        if re.fullmatch(r"header\.pt|shard-\d+\.pt", path.name):
+            raise UsageError(f"{path} is only a part of a sharded checkpoint: give its folder, {path.parent}")
         header = _read_part(path, path, verify)
         for section, tensors in sections.items():
             for name, values in header.pop(section, {}).items():
@@ -128,7 +131,7 @@ def read_checkpoint(path: str | os.PathLike[str], *, verify: bool = True) -> Che
                 for name, (shape, offsets, values) in shard[section].items():
                     tensors.setdefault(name, StoredTensor(shape)).pieces.append((offsets, values))
     if "model_config" not in header:
-        raise UsageError(f"{path} is only a part of a sharded checkpoint: give its folder, {path.parent}")
+        raise UsageError(f"{path} is not an mhc checkpoint: it has no model_config")
     return Checkpoint(path, header, **sections)
 
 
@@ -145,11 +148,9 @@ def _read_part(file: Path, checkpoint: Path, verify: bool) -> dict[str, Any]:
         raise UsageError(
             f"{checkpoint} is not an mhc checkpoint: it holds pickled objects, which are never loaded"
         ) from error
-    except (zipfile.BadZipFile, OSError, EOFError, RuntimeError, ValueError) as error:
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError, ValueError) as error:
         reason = str(error).partition("\n")[0]
-        raise UsageError(
-            f"{checkpoint} is damaged, or is not a checkpoint ({reason}){_earlier(checkpoint)}"
-        ) from error
+        raise UsageError(f"{checkpoint} is damaged, or is not a checkpoint ({reason}){_earlier(checkpoint)}") from error
     version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise UsageError(f"{checkpoint} is not an mhc checkpoint: it has no format_version")

@@ -39,7 +39,16 @@ class Saved:
         given = self.tokenizer.encode(prompt)
         ids = torch.tensor([given or [end_id]], device=next(self.model.parameters()).device)
         stop_id = end_id if stop_at_end else None
-        ids = generate(self.model, ids, tokens, temperature=temperature, top_k=top_k, seed=seed, stop_id=stop_id, window=self.seq_len)
+        ids = generate(
+            self.model,
+            ids,
+            tokens,
+            temperature=temperature,
+            top_k=top_k,
+            seed=seed,
+            stop_id=stop_id,
+            window=self.seq_len,
+        )
         new = ids[0, max(len(given), 1) :].tolist()
         return self.tokenizer.decode(given + (new[: new.index(stop_id)] if stop_id in new else new))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mhc import data
 from mhc.data.cache import Corpus
+from mhc.data.sources import Source
 from mhc.errors import UsageError
 from mhc.training.ranks import launcher_rank
 from mhc.training.settings import Config
@@ -67,9 +68,9 @@ class TextData(LightningDataModule):
             self.train, seed=self.seed, step=step, batch_size=self.batch_size, seq_len=self.seq_len, rows=rows
         )
 
-    def _prepare(self, path: str | int | None) -> Corpus:
+    def _prepare(self, path: Source) -> Corpus:
         return data.prepare(
-            None if path is None else str(path),
+            path,
             self.tokenizer,
             text_field=self.settings["text_field"],
             encoding=self.settings["encoding"],

@@ -53,8 +53,7 @@ class RunFolder:
         start = None if resume is None else find_checkpoint(resume)
         if own is not None and (start is None or not self.holds(start)):
             raise UsageError(
-                f"{self.path} already has checkpoints: add resume=auto to go on from them, "
-                "or choose another run_dir"
+                f"{self.path} already has checkpoints: add resume=auto to go on from them, or choose another run_dir"
             )
         return start
 

@@ -13,13 +13,16 @@ import torch
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator, MPSAccelerator
+from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy, Strategy
 
 from mhc.errors import UsageError
+from mhc.training import npu
 
 # `auto` takes the first that is available.
 ACCELERATORS: dict[str, type[Accelerator]] = {
     "cuda": CUDAAccelerator,
+    "npu": npu.NPUAccelerator,
     "mps": MPSAccelerator,
     "cpu": CPUAccelerator,
 }
@@ -50,7 +53,7 @@ class Hardware:
         return ModelParallelStrategy(data_parallel_size=self.world_size, tensor_parallel_size=1)
 
     def trainer_arguments(self) -> dict[str, Any]:
-        return {
+        arguments: dict[str, Any] = {
             "accelerator": self.accelerator,
             "devices": self.devices,
             "num_nodes": self.num_nodes,
@@ -59,6 +62,17 @@ class Hardware:
             # One device needs nothing from a cluster, so SLURM's variables must not be held against it.
             "plugins": [LightningEnvironment()] if self.world_size == 1 else [],
         }
+        if plugin := self._mixed_precision():
+            arguments |= {"precision": None, "plugins": [*arguments["plugins"], plugin]}
+        return arguments
+
+    def _mixed_precision(self) -> Precision | None:
+        """Given an accelerator object, Lightning would autocast CUDA whatever the device."""
+        if self.name == "npu":
+            return npu.precision_plugin(self.precision)
+        if self.precision.endswith("-mixed"):
+            return MixedPrecision(self.precision, self.name)  # type: ignore[arg-type]
+        return None
 
 
 def choose_hardware(trainer: dict[str, Any]) -> Hardware:
@@ -74,14 +88,16 @@ def choose_hardware(trainer: dict[str, Any]) -> Hardware:
         raise UsageError(f"trainer.devices={devices} does not suit the {name} accelerator: {error}") from error
     hardware = Hardware(name, accelerator, devices, num_nodes, _precision(trainer["precision"], name))
     if hardware.world_size > 1 and hardware.precision not in ("32-true", "bf16-mixed"):
-        raise UsageError(
-            f"trainer.precision={hardware.precision} runs on one device only: use 32-true or bf16-mixed"
-        )
+        raise UsageError(f"trainer.precision={hardware.precision} runs on one device only: use 32-true or bf16-mixed")
     return hardware
 
 
 def _accelerator_name(wanted: str) -> str:
     available = [name for name, kind in ACCELERATORS.items() if kind.is_available()]
+    if wanted == "npu" and wanted not in available:
+        raise UsageError(f"trainer.accelerator=npu is not available here: {npu.why_unavailable()}")
+    if wanted == "auto" and available == ["cpu"]:
+        npu.refuse_idle_npus()
     meant = {"auto": available, "gpu": ["cuda", "mps"]}.get(wanted, [wanted])
     for name in meant:
         if name in available:
@@ -107,7 +123,7 @@ def _under_torchrun(devices: Any, num_nodes: int) -> tuple[Any, int]:
 def _precision(wanted: str | int, accelerator: str) -> str:
     if wanted == "auto":
         fast_bf16 = accelerator == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return "bf16-mixed" if fast_bf16 else "32-true"
+        return "bf16-mixed" if fast_bf16 or (accelerator == "npu" and npu.has_bf16()) else "32-true"
     aliases = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
     precision = aliases.get(str(wanted), str(wanted))
     known = [*aliases.values(), "bf16-true"]

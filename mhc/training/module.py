@@ -63,14 +63,18 @@ class LanguageModel(LightningModule):
 
     def configure_model(self) -> None:
         torch.manual_seed(self.config["seed"])
-        self.model = Transformer(**self.model_config)
+        with torch.device("cpu"):  # One seed then gives the same weights on any devices.
+            self.model = Transformer(**self.model_config)
         if self.trainer.world_size > 1:
             from mhc.parallel import shard_model
 
-            shard_model(self.model, device_type=self.device.type, **self.config["parallel"])
+            self.model = shard_model(self.model, device_type=self.device.type, **self.config["parallel"])
 
     def configure_optimizers(self) -> Optimizer:
         return build_optimizer(self.model, self.config["optim"])
+
+    def on_fit_start(self) -> None:
+        self.trainer.should_stop = False  # However short `max_time` is, take a step and end in the usual way.
 
     def training_step(self, batch: Batch) -> None:
         optimizer: Any = self.optimizers()

@@ -8,7 +8,7 @@ from mhc.formats.checkpoint import Checkpoint
 from mhc.training.settings import flatten
 
 # They change how the model computes, but not what its weights mean.
-FREE_MODEL_KEYS = ("recompute", "quant", "stream_dtype", "capacity_factor")
+FREE_MODEL_KEYS = ("recompute", "quant", "stream_dtype", "capacity_factor", "drop_by", "losses", "balancer")
 # The run goes on, but no longer as it would have.
 NOTED = ("seed", "model.", "optim.", "data.seq_len", "data.batch_size", "trainer.max_steps", "trainer.precision")
 

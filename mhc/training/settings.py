@@ -151,6 +151,8 @@ def check_settings(config: Config) -> None:
     for name, value in config["model"].items():
         if name in MODEL_RULES:
             _check_value(f"model.{name}", value, MODEL_RULES[name])
+    if config["parallel"]["quantize_all"] and config["model"].get("quant") == "none":
+        raise UsageError("parallel.quantize_all=true extends model.quant to every exchange: set that to int8 or fp8")
 
 
 def check_layout(config: Config, num_experts: int, ranks: int) -> None:

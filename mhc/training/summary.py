@@ -33,7 +33,9 @@ class Summary(Callback):
         progress = self.module.progress
         val_loss = self.module.validation_loss(self.data.validation_batches())
         if not math.isfinite(val_loss):
-            raise ranks.RunStopped(f"the validation loss after step {progress.step} is {val_loss}: try a lower optim.lr")
+            raise ranks.RunStopped(
+                f"the validation loss after step {progress.step} is {val_loss}: try a lower optim.lr"
+            )
         self.values = {
             "step": progress.step,
             "tokens": progress.tokens,
@@ -64,7 +66,7 @@ class Summary(Callback):
             return
         # Every rank takes part in every forward pass of a sharded model, so none may stop early.
         with trainer.precision_plugin.forward_context():
-            text = Saved(self.module.model.eval(), self.data.tokenizer).complete(
+            text = Saved(self.module.model.eval(), self.data.tokenizer, self.data.seq_len).complete(
                 str(sample["prompt"]),
                 sample["tokens"],
                 temperature=sample["temperature"],

@@ -95,6 +95,7 @@ def test_other_precisions_follow_fp32(tmp_path, precision):
     job(tmp_path / "other", trainer__precision=precision, **changes)
     for name in ("loss", "grad_norm", "val_loss"):
         assert column(tmp_path / "other", name) == pytest.approx(column(tmp_path / "fp32", name), rel=0.1)
+    assert column(tmp_path / "other", "grad_norm") != column(tmp_path / "fp32", "grad_norm")
     assert mhc.load_model(tmp_path / "other")(IDS[None, :4]).isfinite().all()
 
 

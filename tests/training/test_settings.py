@@ -1,8 +1,11 @@
 """Mistakes in the settings, and the presets."""
 
+import inspect
+
 import pytest
 import torch
 
+import mhc
 from mhc.errors import UsageError
 from mhc.models import Transformer
 from mhc.training.app import config_dir, main
@@ -44,6 +47,9 @@ from tests.training import jobs
         ({"trainer__devices": 2, "trainer__precision": "16-mixed"}, "one device only"),
         ({"parallel__experts": 2}, "does not divide the number of ranks, 1"),
         ({"trainer__devices": 8, "parallel__experts": 8}, "does not divide model.num_experts=4"),
+        ({"parallel__quantize_all": True, "model__quant": "none"}, "int8 or fp8"),
+        ({"model__select": "best"}, "top-k, groups, hash"),
+        ({"data__path": []}, "a path or a list"),
         ({"trainer__num_nodes": 2}, "NODE_RANK"),
     ],
 )
@@ -67,7 +73,7 @@ def test_a_mistake_is_named_before_any_work(tmp_path, changes, message):
 def test_the_command_line_shows_no_traceback(tmp_path, monkeypatch, capsys, words, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.txt").touch()
-    assert main(words) == 1
+    assert main([*words, "trainer.max_steps=1", "data.val_fraction=0.0001"]) == 1
     printed = capsys.readouterr().err
     assert message in printed
     assert "Traceback" not in printed
@@ -93,11 +99,35 @@ def on_meta(*overrides):
         return Transformer(**keywords | {"vocab_size": keywords["vocab_size"] or 257})
 
 
-@pytest.mark.parametrize("path", sorted(config_dir().glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}")
+@pytest.mark.parametrize(
+    "path", sorted(config_dir().glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}"
+)
 def test_every_preset_passes_the_checks(path):
     overrides = (f"{path.parent.name}={path.stem}", "data.path=corpus.txt")
     check_settings(jobs.composed(*overrides))
     assert on_meta(*overrides).config["connection"] == "mhc"
+
+
+def test_every_keyword_of_the_model_is_a_setting():
+    assert jobs.composed()["model"].keys() == inspect.signature(Transformer).parameters.keys()
+
+
+def test_router_parts_are_set_from_the_command_line(tmp_path):
+    words = [
+        "model.score=sigmoid",
+        "model.select={name:groups,groups:2,keep:1}",
+        "model.losses=[{name:balance,scope:global},z]",
+        "model.balancer=quantile",
+        "model.hash_layers=1",
+        "model.capacity_factor=1.5",
+        "model.drop_by=score",
+    ]
+    assert main(jobs.arguments(tmp_path / "run", "trainer.max_steps=2", *words)) == 0
+    hashed, router = (layer.router for layer in mhc.load_model(tmp_path / "run").modules() if type(layer) is mhc.MoE)
+    assert (hashed.select.name, router.select.groups, router.select.keep) == ("hash", 2, 1)
+    assert (router.losses[0].scope, router.losses[1].name, router.balancer.name) == ("global", "z", "quantile")
+    assert (router.score, router.capacity_factor, router.drop_by) == ("sigmoid", 1.5, "score")
+    assert router.bias.any()
 
 
 def test_the_default_preset_is_the_transformer_s_own():

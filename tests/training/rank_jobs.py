@@ -1,0 +1,80 @@
+"""What each rank of test_ranks.py runs: `torchrun -m tests.training.rank_jobs FOLDER`. One start serves many jobs."""
+
+import json
+import math
+import os
+import sys
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Callback
+
+from mhc.training.app import main
+from mhc.training.ranks import RunStopped
+from mhc.training.state import local_part
+from tests.training import jobs
+from tests.training.jobs import During, terminate
+
+# Adam's usual eps would hide a gradient that is off by a factor, and magnify rounding.
+PARITY = {
+    "model__quant": "none",
+    "model__shared_experts": 1,
+    "model__recompute": True,
+    "data__micro_batch_size": 1,
+    "optim__eps": 1e-3,
+    "trainer__max_steps": 3,
+    "trainer__gradient_clip_val": 0.3,
+    "trainer__limit_val_batches": 1,
+    "data__val_fraction": 0.004,
+}
+EXPERT_RANKS = {2: (1, 2), 4: (2, 4)}
+QUICK = {"optim": "muon", "trainer__max_steps": 3, "data__val_fraction": 0.004}
+
+
+class Skew(Callback):
+    """The first MoE sends every token to experts 0 and 1, which leaves some ranks' experts idle."""
+
+    def on_train_start(self, trainer, module):
+        if trainer.global_step == 0:
+            module.model.sublayers[1].branch.moe.router.bias[:2] += 5
+
+
+def poison(module):
+    local_part(module.model.sublayers[1].branch.moe.experts.down.grad)[0, 0, 0] = math.nan
+
+
+def run_all(folder, ranks):
+    stops = {}
+
+    def job(name, *callbacks, **changes):
+        try:
+            jobs.job(folder / name, *callbacks, **{"parallel__experts": 2} | changes)
+        except RunStopped as stop:
+            stops[name] = str(stop)
+
+    for optim in ("adamw", "muon"):
+        for experts in EXPERT_RANKS[ranks]:
+            job(f"{optim}-{experts}", Skew(), optim=optim, parallel__experts=experts, **PARITY)
+    if ranks == 4:
+        for name, start in json.loads((folder / "starts.json").read_text()).items():
+            job(name, optim="muon", resume=start, parallel__experts=4, **PARITY)
+        return stops
+
+    job("sharded", Skew(), optim="muon", checkpoint__sharded=True, **PARITY)
+    job("unbroken", **QUICK)
+    job("resumed", During([1], terminate, rank=1), checkpoint__sharded=True, **QUICK)
+    job("resumed", resume="auto", **QUICK)
+    job("quantized", parallel__quantize_all=True, sample__tokens=3, **QUICK)
+    job("bf16", trainer__precision="bf16-mixed", **QUICK)
+    job("poisoned", During([2, 3], poison, rank=1), max_skipped_steps=2, checkpoint__every=1, **QUICK)
+    job("unbroken", **QUICK)
+    words = ["-m", *jobs.arguments(folder / "sweep", "seed=0,1", "trainer.max_steps=1", "data.val_fraction=0.004")]
+    assert main(words) == 0
+    return stops
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    folder = Path(sys.argv[1])
+    stops = run_all(folder, int(os.environ["WORLD_SIZE"]))
+    (folder / f"stops-{os.environ['RANK']}.json").write_text(json.dumps(stops))

@@ -1,0 +1,213 @@
+"""Several ranks on gloo, against one process."""
+
+import functools
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
+
+import mhc
+from benchmarks import kills
+from mhc.training.app import main
+from tests.training import jobs
+from tests.training.jobs import column, tensors
+from tests.training.rank_jobs import PARITY, Skew
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.xdist_group("training-ranks")
+
+
+@contextmanager
+def started(*words, **variables):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | variables
+    with subprocess.Popen([sys.executable, *words], cwd=ROOT, env=environment, start_new_session=True) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()  # torchrun passes it on.
+
+
+def torchrun(folder, ranks):
+    jobs.corpus(folder)
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={find_free_network_port()}", f"--nproc-per-node={ranks}"]
+    with started("-m", "torch.distributed.run", *meeting, "-m", "tests.training.rank_jobs", str(folder)) as process:
+        assert process.wait(540) == 0
+    return folder
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    return torchrun(tmp_path_factory.mktemp("two"), 2)
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    @functools.cache
+    def alone(optim):
+        run = tmp_path_factory.mktemp("alone") / "run"
+        jobs.job(run, Skew(), optim=optim, **PARITY | {"data__micro_batch_size": None, "model__recompute": False})
+        assert min(column(run, "grad_norm")) > 0.3, "clipping should be at work"
+        return run
+
+    return alone
+
+
+def assert_same_training(run, other):
+    torch.testing.assert_close(tensors(run), tensors(other), rtol=0, atol=1e-5)
+    for name in ("tokens", "loss", "val_loss", "grad_norm"):
+        ours = column(run, name)
+        assert ours == pytest.approx(column(other, name)[-len(ours) :], rel=1e-5), name
+
+
+def stops(folder):
+    first, second = (json.loads((folder / f"stops-{rank}.json").read_text()) for rank in range(2))
+    assert first == second
+    return first
+
+
+@pytest.mark.parametrize("optim", ["adamw", "muon"])
+@pytest.mark.parametrize("experts", [1, 2])
+def test_two_ranks_train_as_one_process(two, alone, optim, experts):
+    assert jobs.summary(two / f"{optim}-{experts}")["ranks"] == 2
+    assert_same_training(two / f"{optim}-{experts}", alone(optim))
+
+
+@pytest.mark.parametrize("name", ["muon-2", "sharded"])
+def test_a_checkpoint_of_two_ranks_resumes_on_one(two, alone, tmp_path, name):
+    jobs.job(tmp_path / "run", optim="muon", resume=two / name / "checkpoints/step-00000002.ckpt", **PARITY)
+    assert column(tmp_path / "run", "step") == [3]
+    assert_same_training(tmp_path / "run", alone("muon"))
+
+
+def test_a_sharded_checkpoint_holds_the_same_model(two):
+    shard = torch.load(two / "sharded/checkpoints/last.ckpt/shard-00001.pt", weights_only=True)
+    shape, offsets, values = shard["state_dict"]["sublayers.1.branch.moe.experts.down"]
+    assert (shape[0], offsets[0], len(values)) == (4, 2, 2)
+    ours, theirs = (mhc.load_model(two / name).state_dict() for name in ("sharded", "muon-2"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_sigterm_to_one_rank_stops_all_and_they_resume_exactly(two):
+    assert "SIGTERM came, and step 1 is saved" in stops(two)["resumed"]
+    jobs.assert_identical(two / "resumed", two / "unbroken")
+
+
+@pytest.mark.parametrize("name", ["quantized", "bf16"])
+def test_narrower_numbers_change_the_gradients_a_little(two, name):
+    ours, plain = column(two / name, "grad_norm"), column(two / "unbroken", "grad_norm")
+    assert ours != plain
+    assert ours == pytest.approx(plain, rel=0.05)
+
+
+def test_one_rank_s_non_finite_gradient_stops_all(two):
+    assert "the gradient of sublayers.1.branch.moe.experts.down" in stops(two)["poisoned"]
+    assert jobs.saved_step(two / "poisoned") == 1
+
+
+def test_every_rank_refuses_a_used_folder(two):
+    assert stops(two).keys() == {"resumed", "poisoned", "unbroken"}
+    assert "already has checkpoints" in stops(two)["unbroken"]
+
+
+def test_a_sweep_under_torchrun_makes_a_folder_for_each_job(two):
+    assert sorted(path.parent.name for path in two.glob("sweep/**/summary.json")) == ["0", "1"]
+
+
+@pytest.mark.slow
+def test_four_ranks_train_as_one_process_and_resume_from_two(two, alone, tmp_path):
+    starts = {f"from-{name}": str(two / name / "checkpoints/step-00000002.ckpt") for name in ("muon-1", "sharded")}
+    (tmp_path / "starts.json").write_text(json.dumps(starts))
+    torchrun(tmp_path, 4)
+    for name in ("adamw-2", "adamw-4", "muon-2", "muon-4", *starts):
+        assert jobs.summary(tmp_path / name)["ranks"] == 4
+        assert_same_training(tmp_path / name, alone("adamw" if "adamw" in name else "muon"))
+
+
+def wait_for_a_checkpoint(run):
+    deadline = time.monotonic() + 400
+    while not (run / "checkpoints/last.ckpt").exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The ranks that `trainer.devices` starts."""
+    processes = []
+
+    class Recorded(subprocess.Popen):
+        def __init__(self, command, **options):
+            super().__init__(command, **options)
+            if "mhc.training.worker" in command:
+                processes.append(self)
+
+    monkeypatch.setattr(subprocess, "Popen", Recorded)
+    return processes
+
+
+def signal_a_rank(run, launched, number):
+    def send():
+        wait_for_a_checkpoint(run)
+        launched[1].send_signal(number)
+
+    threading.Thread(target=send, daemon=True).start()
+
+
+TWO_DEVICES = ("trainer.devices=2", "parallel.experts=2", "data.val_fraction=0.004")
+
+
+def test_a_dead_rank_ends_its_job_and_the_sweep_goes_on(tmp_path, launched, capfd):
+    sweep = tmp_path / "sweep"
+    signal_a_rank(sweep / "0", launched, signal.SIGKILL)
+    assert main(["-m", *jobs.arguments(sweep, "trainer.max_steps=99999,1", *TWO_DEVICES)]) == 1
+    assert "rank 1 of this node was killed by signal 9" in capfd.readouterr().err
+    assert [process.poll() is not None for process in launched] == [True] * 4
+    assert sorted(path.name for path in sweep.iterdir() if path.is_dir()) == ["0", "1"]
+    assert jobs.saved_step(sweep / "0") >= 2
+    assert jobs.summary(sweep / "1")["ranks"] == 2
+
+
+@pytest.mark.slow
+def test_sigterm_to_a_launched_rank_saves_and_exits_with_143(tmp_path, launched):
+    run = tmp_path / "run"
+    signal_a_rank(run, launched, signal.SIGTERM)
+    assert main(jobs.arguments(run, "trainer.max_steps=99999", *TWO_DEVICES)) == 143
+    assert jobs.saved_step(run) == column(run, "step")[-1]
+
+
+@pytest.mark.slow
+def test_ctrl_c_saves_and_exits_with_130(tmp_path):
+    run = tmp_path / "run"
+    with started("train.py", *jobs.arguments(run, "trainer.max_steps=99999", *TWO_DEVICES)) as process:
+        wait_for_a_checkpoint(run)
+        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+        assert process.wait(120) == 130
+    assert jobs.saved_step(run) == column(run, "step")[-1]
+
+
+@pytest.mark.slow
+def test_two_nodes_on_one_machine_train_as_two_ranks(two, tmp_path):
+    run = tmp_path / "run"
+    extra = ["trainer.num_nodes=2", "parallel.experts=2", "optim=muon", "trainer.max_steps=3"]
+    words = ["train.py", *jobs.arguments(run, *extra, "data.val_fraction=0.004")]
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
+    with started(*words, NODE_RANK="0", **meeting) as first, started(*words, NODE_RANK="1", **meeting) as second:
+        assert (first.wait(400), second.wait(60)) == (0, 0)
+    jobs.assert_identical(run, two / "unbroken")
+
+
+@pytest.mark.slow
+def test_kills_of_a_sharded_run_lose_nothing(tmp_path):
+    extra = [f"data.path={jobs.corpus(tmp_path)}", "checkpoint.sharded=true", *TWO_DEVICES]
+    outcome = kills.survive(tmp_path, 2, seed=0, extra=extra)
+    assert outcome.kills >= 1
+    assert outcome.losses == []
