@@ -3,6 +3,9 @@
 import os
 from typing import TYPE_CHECKING
 
+from mhc import _autoload  # noqa: F401 (it must come before anything that imports torch)
+
+# isort: split
 from mhc import backends, models, nn, ops
 from mhc.backends import use_backend
 from mhc.nn import (
