@@ -3,7 +3,7 @@ max_steps: 300
 accelerator: auto
 devices: 1
 num_nodes: 1
-precision: auto # bf16-mixed on a GPU that has it, else 32-true
+precision: auto # bf16-mixed on a GPU or NPU that has it, else 32-true
 gradient_clip_val: 1.0
 val_check_interval: 100 # steps; null validates only at the end
 limit_val_batches: 16 # on the way (null: all); the last validation always reads the whole split

@@ -1,0 +1,96 @@
+"""Ascend NPUs for Lightning, which ships no accelerator for them."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins import MixedPrecision, Precision
+
+from mhc.backends import UnavailableError
+from mhc.backends.npu import vendor
+from mhc.errors import UsageError
+
+DEVICE_FILES = Path("/dev")  # The driver makes davinci0, davinci1, ... here.
+
+
+class NPUAccelerator(Accelerator):
+    """Give a Trainer an instance, a strategy that names NPUs, and `precision_plugin`'s result for its precision."""
+
+    def setup_device(self, device: torch.device) -> None:
+        if device.type != "npu":  # Lightning's strategy "auto" takes the CPU for an accelerator it does not know.
+            raise MisconfigurationException(
+                f"the NPU accelerator was given the device {device}: "
+                'pass strategy=SingleDeviceStrategy(torch.device("npu", 0))'
+            )
+        _npu().set_device(device)
+
+    def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
+        return _npu().memory_stats(device)
+
+    def teardown(self) -> None:
+        _npu().empty_cache()
+
+    @staticmethod
+    def parse_devices(devices: int | str | list[int]) -> list[int]:
+        """A count, -1 for all, or indices as a list or as "0,2" -> indices."""
+        present = list(range(NPUAccelerator.auto_device_count()))
+        if isinstance(devices, str):
+            devices = [int(part) for part in devices.split(",") if part.strip()] if "," in devices else int(devices)
+        chosen = present if devices == -1 else list(range(devices) if isinstance(devices, int) else devices)
+        if not chosen or len(set(chosen)) < len(chosen) or not set(chosen) <= set(present):
+            raise MisconfigurationException(f"this machine has the NPUs {present}; ask for one or more, each once")
+        return chosen
+
+    @staticmethod
+    def get_parallel_devices(devices: list[int]) -> list[torch.device]:
+        return [torch.device("npu", index) for index in devices]
+
+    @staticmethod
+    def auto_device_count() -> int:
+        return 0 if why_unavailable() else _npu().device_count()
+
+    @staticmethod
+    def is_available() -> bool:
+        return why_unavailable() is None
+
+    @staticmethod
+    def name() -> str:
+        return "npu"
+
+
+def _npu() -> Any:
+    """`torch.npu`, which importing torch_npu creates."""
+    return vendor.imported("torch_npu").npu
+
+
+def why_unavailable() -> str | None:
+    try:
+        return None if _npu().is_available() else "torch_npu finds no device"
+    except UnavailableError as error:
+        return str(error)
+
+
+def refuse_idle_npus() -> None:
+    """For `auto`, on its way to the CPU: a machine with NPUs that cannot be used is badly set up, not CPU-only."""
+    if any(DEVICE_FILES.glob("davinci[0-9]*")):
+        raise UsageError(
+            f"this machine has Ascend NPUs, but {why_unavailable()}. "
+            "Mend that, or add trainer.accelerator=cpu if you mean to train on the CPU"
+        )
+
+
+def has_bf16() -> bool:
+    return _npu().is_bf16_supported()
+
+
+def precision_plugin(precision: str) -> Precision | None:
+    """What replaces `precision=` if that is mixed: by name, Lightning would autocast CUDA and leave the NPU in fp32."""
+    if precision == "64-true":
+        raise UsageError("an NPU has no fp64: use trainer.precision=bf16-mixed or 32-true")
+    if precision == "bf16-mixed":
+        return MixedPrecision("bf16-mixed", "npu")
+    if precision == "16-mixed":
+        return MixedPrecision("16-mixed", "npu", scaler=_npu().amp.GradScaler())
+    return None
