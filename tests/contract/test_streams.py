@@ -20,8 +20,10 @@ SIZES = [
         (19, 3, 301, FP32),
         (1, 2, 1, FP32),
         (3, 16, 9, FP32),
-        (21, 4, 256, BF16),
-        (5, 4, 256, FP16),
+        (21, 4, 512, BF16),
+        (5, 4, 512, FP16),
+        (3, 6, 576, BF16),
+        (2, 8, 512, FP16),
         (9, 3, 35, BF16),
     ]
 ]
@@ -38,7 +40,7 @@ def connection_formula(x, weight, bias, scale, kind="mhc"):
     return reference.write(x, h.sin(), post, res)
 
 
-@pytest.mark.parametrize(("tokens", "n", "iters"), [(37, 4, 20), (5, 3, 1), (1, 2, 7), (3, 16, 20), (4, 8, 20)])
+@pytest.mark.parametrize(("tokens", "n", "iters"), [(37, 4, 20), (5, 3, 1), (1, 2, 7), (3, 16, 20), (4, 8, 20), (2, 6, 1)])
 def test_sinkhorn(backend, tokens, n, iters):
     function, formula = (functools.partial(ops.sinkhorn, sinkhorn_iters=iters), lambda x: reference.sinkhorn(x, iters))
     backend.matches(["sinkhorn"], function, formula, 2 * torch.randn(tokens, n, n))
@@ -64,14 +66,15 @@ def test_read_alone(backend, tokens, n, dim, dtype):
 @pytest.mark.parametrize("used", [0, 1, 2], ids=["h", "post", "res"])
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
 def test_read_with_outputs_unused(backend, used, dtype):
-    inputs = torch.randn(5, 4, 256).to(dtype), *reference.parameters(4, 256)
+    inputs = torch.randn(5, 4, 512).to(dtype), *reference.parameters(4, 512)
     backend.matches(
         ["read_streams"], lambda *a: ops.read_streams(*a)[used], lambda *a: reference.read(*a)[used], *inputs
     )
 
 
-def test_read_honours_its_settings(backend):
-    inputs = torch.randn(5, 4, 24) / 10, *reference.parameters(4, 24)
+@pytest.mark.parametrize(("dim", "dtype"), [(24, FP32), (512, FP16)], ids=str)
+def test_read_honours_its_settings(backend, dim, dtype):
+    inputs = (torch.randn(5, 4, dim) / 10).to(dtype), *reference.parameters(4, dim)
     formula = functools.partial(reference.read, iters=2, eps=0.05, norm_eps=0.02)
     backend.matches(["read_streams"], lambda *a: ops.read_streams(*a, 2, 0.05, 0.02), formula, *inputs)
 
@@ -85,7 +88,7 @@ def test_write_alone(backend, tokens, n, dim, dtype):
 
 @pytest.mark.parametrize(("streams", "branch"), [(FP32, BF16), (BF16, FP32)], ids=str)
 def test_write_keeps_the_streams_dtype(backend, streams, branch):
-    inputs = torch.randn(5, 4, 256).to(streams), torch.randn(5, 256).to(branch), torch.randn(5, 4), torch.randn(5, 4, 4)
+    inputs = torch.randn(5, 4, 512).to(streams), torch.randn(5, 512).to(branch), torch.randn(5, 4), torch.randn(5, 4, 4)
     out, _, dy, *_ = backend.matches(["write_streams"], ops.write_streams, reference.write, *inputs)
     assert (out.dtype, dy.dtype) == (streams, branch)
 
@@ -104,7 +107,7 @@ def test_connection(backend, tokens, n, dim, dtype):
 
 
 @pytest.mark.parametrize("kind", ["hc", "identity", "lite"])
-@pytest.mark.parametrize(("n", "dim", "dtype"), [(4, 24, FP32), (3, 35, FP32), (4, 256, FP16)], ids=str)
+@pytest.mark.parametrize(("n", "dim", "dtype"), [(4, 24, FP32), (3, 35, FP32), (4, 512, FP16)], ids=str)
 def test_other_kinds(backend, kind, n, dim, dtype):
     functions = (functools.partial(f, kind=kind) for f in (connection, connection_formula))
     backend.matches(BOTH, *functions, torch.randn(19, n, dim).to(dtype), *reference.parameters(n, dim, kind))
@@ -112,23 +115,23 @@ def test_other_kinds(backend, kind, n, dim, dtype):
 
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
 def test_strided_streams_with_leading_axes(backend, dtype):
-    x = torch.randn(4, 3, 2, 512).to(dtype).permute(1, 2, 0, 3)[..., ::2]
-    backend.matches(BOTH, connection, connection_formula, x, *reference.parameters(4, 256))
+    x = torch.randn(4, 3, 2, 1024).to(dtype).permute(1, 2, 0, 3)[..., ::2]
+    backend.matches(BOTH, connection, connection_formula, x, *reference.parameters(4, 512))
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
 def test_no_tokens(backend, dtype):
-    inputs = torch.randn(2, 0, 4, 256).to(dtype), *reference.parameters(4, 256)
+    inputs = torch.randn(2, 0, 4, 512).to(dtype), *reference.parameters(4, 512)
     with backend.running(*BOTH):
         out, dx, *others = forward_backward(connection, *(x.to(backend.device) for x in inputs))
-    assert out.shape == dx.shape == (2, 0, 4, 256)
+    assert out.shape == dx.shape == (2, 0, 4, 512)
     assert all(grad.eq(0).all() for grad in others)
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
 def test_a_nan_stays_in_its_token(backend, dtype):
-    x = torch.randn(11, 4, 256).to(backend.device, dtype)
-    parameters = [p.to(backend.device) for p in reference.parameters(4, 256)]
+    x = torch.randn(11, 4, 512).to(backend.device, dtype)
+    parameters = [p.to(backend.device) for p in reference.parameters(4, 512)]
     spoilt = x.clone()
     spoilt[6, 2, 5] = math.nan
     with backend.running(*BOTH):
@@ -140,6 +143,6 @@ def test_a_nan_stays_in_its_token(backend, dtype):
 
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
 def test_a_new_connection_has_post_of_exactly_one(backend, dtype):
-    layer = mhc.HyperConnection(256).to(backend.device)
+    layer = mhc.HyperConnection(512).to(backend.device)
     with backend.running("read_streams"):
-        assert layer.read(torch.randn(3, 4, 256).to(backend.device, dtype))[1].post.eq(1).all()
+        assert layer.read(torch.randn(3, 4, 512).to(backend.device, dtype))[1].post.eq(1).all()
