@@ -31,7 +31,8 @@ def load(call: Call) -> None:
     found = vendor.platform()
     for name in _operators(call, found.chip):
         vendor.operator(name)
-    if call.bins and call.bins.capacity is not None and call.quant == "none" and not found.cann_from(9, 0):
+    capped = call.op == "dispatch" and call.bins is not None and call.bins.capacity is not None
+    if capped and call.quant == "none" and not found.cann_from(9, 0):
         raise UnavailableError(f"a capacity for unquantised rows needs CANN 9.0 or later, not {found.cann!r}")
 
 

@@ -91,7 +91,7 @@ def simulated(chip, *, cann=None, without=(), replaced=None, device_type="cpu"):
 
     `without` names operators and packages that this installation lacks; `replaced` maps operators to other kernels.
     """
-    if "torch_npu" in sys.modules:
+    if hasattr(torch.ops.npu, "npu_prefetch"):
         pytest.skip("the real torch_npu has registered the operators already")
     cann = cann or ("9.1.0" if chip == "950" else "9.0.0")
     calls, kernels = [], {name: kernel for name, (kernel, _) in (NATIVE | OMNI).items()}
@@ -115,7 +115,7 @@ def simulated(chip, *, cann=None, without=(), replaced=None, device_type="cpu"):
                 library.define(entries[name][0])
                 library.impl(name, functools.partial(run, name, entries[name][1]), "CPU")
         for name, module in _modules(chip, cann).items():
-            if name.partition(".")[0] not in without:
+            if name.partition(".")[0] not in without and name not in sys.modules:
                 sys.modules[name] = module
                 stack.callback(sys.modules.pop, name)
         stack.enter_context(mock.patch.object(vendor, "DEVICE_TYPE", device_type))

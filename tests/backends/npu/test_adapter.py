@@ -1,0 +1,276 @@
+"""What the contract suite cannot see: which operators run, how they are called, and when each op falls back."""
+
+import ast
+import math
+import types
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import mhc
+from mhc import ops
+from mhc.backends import UnavailableError, npu, selfcheck
+from mhc.backends.interface import OPS, Bins, Call
+from mhc.models import Transformer
+from tests import reference
+from tests.backends.npu import host, standin_mhc, wheel
+from tests.compare import assert_near, forward_backward
+from tests.training.jobs import composed
+
+pytestmark = pytest.mark.filterwarnings("error:mhc")
+CPU, BF16 = torch.device("cpu"), torch.bfloat16
+ALL_FUSED = dict.fromkeys(OPS, "npu")
+CONNECTION = ("sinkhorn", "read_streams", "write_streams")
+
+
+def call(op, **changes):
+    """A call within every limit."""
+    dtype = torch.float32 if op == "sinkhorn" else BF16
+    bins = Bins(8, 0, 8) if op == "dispatch" else None
+    return Call(op, CPU, dtype, 9, 512, 4, top_k=2, bins=bins, experts=4, out_dim=32)._replace(**changes)
+
+
+def chosen(**changes):
+    return {op: mhc.backends.choose("auto", call(op, **changes)).__name__.rpartition(".")[2] for op in OPS}
+
+
+def names(calls):
+    return {name for name, *_ in calls}
+
+
+def step(model, ids):
+    with torch.autocast("cpu", BF16):
+        logits = model(ids)
+    return forward_backward(lambda: logits, parameters=model.parameters())
+
+
+def preset_model(**changes):
+    """`experiment=npu`, with fewer layers and smaller experts. What the limits bear on is left as it is."""
+    keywords = composed("experiment=npu", "data.path=unused")["model"]
+    return Transformer(**keywords | {"vocab_size": 11, "layers": 1, "hidden_dim": 8} | changes)
+
+
+@pytest.mark.parametrize("chip", ["950", "a2", "a3"])
+def test_the_preset_runs_every_op_on_the_vendors_operators(chip):
+    model, ids = preset_model(), torch.randint(11, (1, 4))
+    with host.simulated(chip) as calls:
+        step(model, ids)
+        calls.clear()  # Those of the self-checks prove nothing.
+        step(model, ids)
+    assert mhc.backends.used() == {op: "npu" for op in OPS if op != "sinkhorn"}  # A fused read includes Sinkhorn.
+    own = {name for name in host.NATIVE if "mhc" in name} | {"npu_moe_finalize_routing"}
+    shared = {"npu_moe_init_routing_quant", "npu_moe_init_routing_v2", "npu_grouped_matmul"}
+    shared |= {"npu_swiglu", "npu_swiglu_backward"}
+    assert names(calls) == shared | (own if chip == "950" else {*host.OMNI, "npu_moe_token_unpermute"})
+
+
+def test_the_presets_micro_batch_is_within_the_limits():
+    config = composed("experiment=npu", "data.path=unused")
+    tokens, model = config["data"]["micro_batch_size"] * config["data"]["seq_len"], config["model"]
+    with host.simulated("950"):
+        assert chosen(tokens=tokens, dim=model["dim"], streams=model["streams"], top_k=model["top_k"]) == ALL_FUSED
+
+
+@pytest.mark.parametrize(("chip", "sinkhorn"), [("950", "npu_mhc_sinkhorn"), ("a2", "npu_sinkhorn")])
+def test_fp32_streams_stay_fp32_and_still_get_the_vendors_sinkhorn(chip, sinkhorn):
+    with host.simulated(chip):
+        step(preset_model(stream_dtype="float32", dim=512), torch.randint(11, (1, 4)))
+        assert mhc.backends.used() == ALL_FUSED | {"read_streams": "portable", "write_streams": "portable"}
+    inputs = torch.randn(3, 4, 512), *reference.parameters(4, 512)
+    with host.simulated(chip) as calls:
+        got = forward_backward(ops.read_streams, *inputs)
+    assert_near(got, forward_backward(reference.read, *(x.double() for x in inputs)), 1e-4)
+    assert names(calls) == {sinkhorn, sinkhorn + ("_backward" if chip == "950" else "_grad")}
+
+
+@pytest.mark.parametrize(
+    ("changes", "outside"),
+    [
+        ({}, ()),
+        ({"dim": 448}, CONNECTION[1:]),
+        ({"dim": 544}, CONNECTION[1:]),
+        ({"dim": 16384}, ()),
+        ({"dim": 16448}, CONNECTION[1:]),
+        ({"dim": 65536}, (*CONNECTION[1:], "grouped_mm")),
+        ({"tokens": 65537}, CONNECTION[1:]),
+        ({"streams": 5}, CONNECTION),
+        ({"iters": 101}, CONNECTION[:2]),
+        ({"kind": "lite"}, ("read_streams",)),
+        ({"dtype": torch.float64}, tuple(OPS)),
+        ({"top_k": 513}, ("combine",)),
+        ({"clamped": True}, ("swiglu",)),
+        ({"experts": 1024}, ("grouped_mm",)),
+        ({"quant": "fp8"}, ("dispatch",)),
+        ({"bins": Bins(10240, 0, 10240)}, ("dispatch",)),
+        ({"bins": Bins(8, 0, 8, 10)}, ("dispatch",)),
+    ],
+    ids=str,
+)
+def test_each_op_falls_back_alone_and_quietly_outside_its_limits(changes, outside):
+    with host.simulated("a2"):
+        assert chosen(**changes) == ALL_FUSED | dict.fromkeys(outside, "portable")
+
+
+@pytest.mark.parametrize(
+    ("machine", "changes", "lost", "why"),
+    [
+        ({"chip": "a2", "without": ["omni_training_custom_ops"]}, {}, CONNECTION, "omni_training_custom_ops is not"),
+        ({"chip": "950", "cann": "8.5.0"}, {}, CONNECTION, "needs CANN 9.0"),
+        ({"chip": "950", "without": ["npu_mhc_pre_backward"]}, {}, ["read_streams"], "has no npu_mhc_pre_backward"),
+        ({"chip": "a3", "without": ["npu_moe_token_unpermute_grad"]}, {}, ["combine"], "upgrade it"),
+        ({"chip": "a2", "cann": "8.3.RC1"}, {"bins": Bins(8, 0, 8, 3)}, ["dispatch"], "capacity for unquantised"),
+        ({"chip": "310p"}, {}, OPS, "SoC version 200"),
+        ({"chip": "a2", "without": ["torch_npu"]}, {}, OPS, "torch_npu is not installed"),
+    ],
+)
+def test_what_a_machine_lacks_costs_only_the_ops_that_need_it(machine, changes, lost, why):
+    with host.simulated(**machine):
+        with pytest.warns(RuntimeWarning, match=why) as caught:
+            found = [chosen(**changes) for _ in range(2)]
+        assert found == 2 * [ALL_FUSED | dict.fromkeys(lost, "portable")]
+        assert len(caught) == 1
+        with pytest.raises(UnavailableError, match=why):
+            mhc.backends.choose("npu", call(next(iter(lost)), **changes))
+
+
+def test_naming_the_back_end_for_cpu_tensors_is_an_error():
+    with mhc.use_backend("npu"), pytest.raises(UnavailableError, match="not on an NPU"):
+        ops.sinkhorn(torch.randn(2, 4, 4))
+
+
+def transposed_post(x, h_res, h_out, h_post):
+    return standin_mhc.post(x, h_res.mT, h_out, h_post)
+
+
+def transposed_gradient(*inputs, **options):
+    return standin_mhc.pre_backward(*inputs[:5], inputs[5].mT, *inputs[6:], **options)
+
+
+def crashing(*inputs):
+    raise RuntimeError("aclnnMhcPost is not in libopapi.so")
+
+
+@pytest.mark.parametrize(
+    ("chip", "operator", "kernel", "op", "why"),
+    [
+        ("950", "npu_mhc_post", transposed_post, "write_streams", "differs"),
+        ("a2", "npu_ai_infra_manifold_constrained_hyper_connection_post", transposed_post, "write_streams", "differs"),
+        ("950", "npu_mhc_pre_backward", transposed_gradient, "read_streams", "differs"),
+        ("950", "npu_mhc_post", crashing, "write_streams", "libopapi"),
+    ],
+)
+def test_the_self_check_catches_a_wrong_kernel(chip, operator, kernel, op, why):
+    def layer(read, write):
+        return lambda x, *parameters: write(x, *read(x, *parameters))
+
+    inputs = torch.randn(3, 4, 512).to(BF16), *reference.parameters(4, 512)
+    state = torch.get_rng_state()
+    with host.simulated(chip, replaced={operator: kernel}), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        runs = [forward_backward(layer(ops.read_streams, ops.write_streams), *inputs) for _ in range(2)]
+    (warning,) = caught
+    assert f"{op} failed its self-check" in str(warning.message)
+    assert why in str(warning.message)
+    assert mhc.backends.used().items() >= ({"read_streams": "npu", "write_streams": "npu"} | {op: "portable"}).items()
+    assert torch.equal(torch.get_rng_state(), state)
+    want = forward_backward(layer(reference.read, reference.write), *(x.double() for x in inputs))
+    for got in runs:
+        assert_near(got, want, 3e-2)
+
+
+@pytest.mark.parametrize(
+    ("options", "operator"),
+    [
+        ({"quant": "int8"}, "npu_moe_init_routing_quant"),
+        ({"quant": "int8", "capacity": 130}, "npu_moe_init_routing_quant"),
+        ({"quant": "int8", "expert_range": (0, 8), "scale": torch.ones(1, 16)}, "npu_moe_init_routing_v2"),
+        ({}, "npu_moe_init_routing_v2"),
+    ],
+)
+def test_more_than_1024_rows_are_all_kept_even_on_an_older_cann(options, operator):
+    x, ids = torch.randn(130, 16), torch.arange(8).repeat(130, 1)
+    with host.simulated("a2", cann="8.3.RC1") as calls, mhc.use_backend("npu"):
+        routed = ops.dispatch(x, ids, 9, dequantize=True, **options)
+    assert names(calls) == {operator}
+    assert_near(routed.rows.view(-1, 16)[:1040], x.repeat(8, 1), 0.02)
+
+
+def test_dynamic_codes_round_ties_away_from_zero_as_the_kernel_does():
+    with host.simulated("a2"), mhc.use_backend("npu"):
+        routed = ops.dispatch(torch.tensor([[127, 0.5, 2.5, -2.5]]), torch.zeros(1, 1).int(), 1, quant="int8")
+    assert routed.rows.tolist() == [[127, 1, 3, -3]]
+
+
+@pytest.mark.parametrize("chip", ["950", "a2"])
+def test_combine_does_not_round_its_weights_to_the_rows_dtype(chip):
+    rows, weights = torch.tensor([[1.0], [-1.0]], dtype=BF16), torch.tensor([[1 + 2**-12, 1, math.nan]])
+    with host.simulated(chip), mhc.use_backend("npu"):
+        assert ops.combine(rows, torch.tensor([0, 1, -1]), weights).item() == 2**-12
+
+
+VARIANTS = [call(op) for op in OPS] + [
+    call("dispatch", quant=quant, smoothed=quant == "int8", bins=bins)
+    for quant in ("none", "int8", "int8-static")
+    for bins in (Bins(8, 1, 7), Bins(8, 0, 8, 5))
+]
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the adapter's ops. A mode does not see into an op, so the stand-ins' are left out."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        masked = op is torch.ops.aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
+        if op is not torch.ops.aten.index.Tensor or masked:
+            self.seen.update(op.tags)
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("chip", ["950", "a2"])
+def test_the_adapter_never_waits_on_the_device(chip):
+    trials = [selfcheck.trial(variant) for variant in VARIANTS]
+    with host.simulated(chip), Recorder() as recorder, mock.patch.object(torch.Tensor, "tolist", None):
+        for trial in trials:
+            trial(npu)
+    assert torch.Tag.pointwise in recorder.seen
+    assert not recorder.seen & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+@pytest.fixture(scope="module")
+def shape_functions():
+    """The vendor's meta kernels by operator, taken out of their file without registering anything."""
+    found, scope = {}, {"torch": torch, "math": math, "m": None, "m_aten": None, "ops_error": lambda code: ""}
+    scope["impl"] = lambda library, name: lambda function: found.setdefault(name, function)
+    scope |= {name: mock.MagicMock() for name in ("torch_npu", "ErrCode")}
+    source = ast.parse(wheel.read(wheel.SHAPE_FUNCTIONS))
+    source.body = [
+        node
+        for node in source.body
+        if (isinstance(node, ast.FunctionDef) and all(ast.unparse(d).startswith("impl(") for d in node.decorator_list))
+        or (isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).isupper())
+    ]
+    exec(compile(source, wheel.SHAPE_FUNCTIONS, "exec"), scope)
+    return types.MappingProxyType(found)
+
+
+def test_the_vendors_shape_functions_accept_our_calls_and_agree_with_the_stand_ins(shape_functions):
+    recorded = []
+    for chip in ("950", "a2"):
+        with host.simulated(chip) as calls:
+            for variant in VARIANTS:
+                selfcheck.trial(variant)(npu)
+        recorded += [entry for entry in calls if entry[0] in shape_functions]
+    for name, args, keywords, results in recorded:
+        args, keywords = tree_map_only(torch.Tensor, lambda t: t.to("meta"), (args, keywords))
+        wanted = shape_functions[name](*args, **keywords)
+        for got, want in zip(tree_leaves(results), tree_leaves(wanted), strict=True):
+            assert got is want is None or (got.shape, got.dtype) == (want.shape, want.dtype), name
+    unchecked = host.NATIVE.keys() - names(recorded)
+    assert unchecked == {"npu_moe_init_routing_quant", *(f"npu_mhc_{p}_backward" for p in ("pre", "post", "sinkhorn"))}
