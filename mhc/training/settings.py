@@ -110,7 +110,6 @@ TRAINER_EXTRAS = (
     "deterministic",
     "enable_model_summary",
     "max_time",
-    "num_sanity_val_steps",
     "profiler",
 )
 REMEDIES = {

@@ -3,6 +3,7 @@
 import copy
 import csv
 import functools
+import gc
 import json
 import os
 import signal
@@ -21,11 +22,12 @@ TINY = {
     "model.dim": 16,
     "model.layers": 2,
     "model.heads": 2,
+    "model.sinkhorn_iters": 4,
     "model.num_experts": 4,
     "model.hidden_dim": 16,
     "data.seq_len": 8,
     "data.batch_size": 8,
-    "data.val_fraction": 0.02,
+    "data.val_fraction": 0.006,
     "optim.warmup_steps": 2,
     "trainer.max_steps": 6,
     "trainer.accelerator": "cpu",
@@ -35,6 +37,8 @@ TINY = {
     "sample.tokens": 0,
 }
 TEXT = "".join(f"{a} times {b} is {a * b}.\n" for a in range(20) for b in range(20))
+
+gc.freeze()  # Each job starts with a collection, which need not walk through all that torch has imported.
 
 
 def corpus(folder):

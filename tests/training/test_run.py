@@ -15,7 +15,7 @@ from tests.training import jobs
 from tests.training.jobs import column, job, rows, tensors
 
 IDS = torch.tensor(list(jobs.TEXT.encode()))
-HELD_OUT = round(len(IDS) * 0.02)
+HELD_OUT = round(len(IDS) * 0.006)
 
 
 def test_a_run_learns_and_leaves_its_folder(tmp_path, capsys):
@@ -58,7 +58,7 @@ def test_training_equals_a_plain_pytorch_loop(tmp_path, changes):
     job(run, trainer__max_steps=4, optim__schedule="linear", **fixed, **changes)
 
     torch.manual_seed(3)
-    model = Transformer(dim=16, layers=2, heads=2, num_experts=4, hidden_dim=16, quant="none")
+    model = Transformer(dim=16, layers=2, heads=2, num_experts=4, hidden_dim=16, quant="none", sinkhorn_iters=4)
     optimizer = torch.optim.AdamW(mhc.param_groups(model, 0.1), betas=(0.9, 0.95), eps=1e-4)
     losses, norms, rates = [], [], [1.5e-3, 3e-3, 3e-3, 1.65e-3]
     for step, rate in enumerate(rates):
