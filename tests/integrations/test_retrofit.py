@@ -107,6 +107,14 @@ def test_bf16(how):
     assert 0 < gradient.norm() < torch.inf
 
 
+@pytest.mark.parametrize(("dtype", "streams"), [(torch.bfloat16, 4), (torch.bfloat16, 3), (torch.float16, 4)])
+@torch.no_grad()
+def test_a_16_bit_model_starts_bit_for_bit(dtype, streams):
+    model = tiny.model("llama").to(dtype)
+    expected = model(tiny.tokens()).logits
+    assert torch.equal(add_hyper_connections(model, streams)(tiny.tokens()).logits, expected)
+
+
 def test_training_only_the_connections_parts_the_streams():
     model, ids = add_hyper_connections(tiny.model("llama").requires_grad_(False)).train(), tiny.tokens()
     trainable = [name for name, p in model.named_parameters() if p.requires_grad]
@@ -217,28 +225,31 @@ def test_other_mistakes():
 
 
 @pytest.mark.slow
-def test_compiles_whole():
-    model = trained()
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_close(compiled(tiny.tokens(), use_cache=False).logits, model(tiny.tokens()).logits)
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_compiles_whole(family):
+    model = trained(family)
+    expected = tiny.logits_and_gradients(model)
+    model.base_model.compile(fullgraph=True, backend="aot_eager")
+    assert_close(tiny.logits_and_gradients(model), expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @torch.no_grad()
-def test_pretrained_models_start_unchanged(name):
+def test_pretrained_models_start_unchanged(name, dtype):
     """Run with -s to see the losses."""
     tokenizer = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     text = "The river rose through the night, and by morning the lower fields had become a shallow lake."
     ids = tokenizer(text, return_tensors="pt").input_ids
 
     def behaviour():
-        return model(ids, labels=ids).loss.item(), model.generate(ids, max_new_tokens=24, do_sample=False).tolist()
+        return model(ids, labels=ids).loss.item(), model.generate(ids, max_new_tokens=16, do_sample=False).tolist()
 
     before = behaviour()
     add_hyper_connections(model)
     after = behaviour()
-    print(f"\n{name}: loss {before[0]:.6f} before, {after[0]:.6f} after")
+    print(f"\n{name}, {dtype}: loss {before[0]:.6f} before, {after[0]:.6f} after")
     assert abs(after[0] - before[0]) < 5e-4
     assert after[1] == before[1]

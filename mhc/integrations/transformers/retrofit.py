@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mhc.backends.interface import HALF
 from mhc.errors import UsageError
 from mhc.integrations.transformers import layers, versions
 from mhc.nn import HyperConnection, ReduceStreams, expand_streams
@@ -119,12 +120,31 @@ class _Residual:
 
     def read(self) -> Tensor:
         branch_input, self.state = self.connections[0].read(self.streams)
+        if self.streams.dtype in HALF:
+            self.state = self.state._replace(res=_on_grid(self.state.res))
         return branch_input
 
     def __add__(self, branch_output: Tensor) -> "_Residual":
         return _Residual(self.connections[0].write(self.state, branch_output), self.connections[1:])
 
-    __radd__ = __add__
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """`y + residual` arrives here, and under torch.compile so does `residual + y`."""
+        if function not in (Tensor.add, Tensor.__add__, Tensor.__radd__) or kwargs:
+            return NotImplemented
+        residual, branch_output = args if isinstance(args[0], _Residual) else reversed(args)
+        return residual.__add__(branch_output)
+
+
+def _on_grid(res: Tensor) -> Tensor:
+    """Round res [..., n, n], and its column sums, to multiples of 2^-13. Its gradient does not pass this way.
+
+    In 16 bits, `x + y` often falls on a tie. Columns that sum to 1 - eps would break every tie towards zero and
+    move a pretrained model's loss by 0.01. On this grid, equal streams mix to exactly themselves in fp32.
+    """
+    steps = res.detach() * 2**13
+    rounded = steps.round()
+    return (rounded + torch.diag_embed(steps.sum(-2).round() - rounded.sum(-2))) / 2**13
 
 
 def _forward(layer: Any, own_forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
