@@ -1,0 +1,68 @@
+"""Triton kernels for CUDA and ROCm. Triton itself is imported only when a kernel is first needed."""
+
+import functools
+import importlib
+import os
+from typing import Any
+
+import torch
+
+from mhc.backends import interface
+from mhc.backends.interface import HALF, Call, UnavailableError
+from mhc.errors import require
+
+OPS = tuple(interface.OPS)
+MOST_STREAMS = 16
+MOST_EXPERTS = 1023  # of torch's grouped product
+
+_FUNCTIONS = {
+    "stochastic": interface.OPS["sinkhorn"],
+    "reading": interface.OPS["read_streams"],
+    "streams": interface.OPS["write_streams"],
+    "dispatching": interface.OPS["dispatch"],
+    "combining": interface.OPS["combine"],
+    "activation": interface.OPS["swiglu"],
+    "products": interface.OPS["grouped_mm"],
+}
+
+
+def limit(call: Call) -> str | None:
+    if call.device.type != "cuda" and not (call.device.type == "cpu" and _interpreter_asked()):
+        return f"it takes CUDA or ROCm tensors (CPU ones with TRITON_INTERPRET=1), not {call.device.type} ones"
+    if call.dtype not in (torch.float32, *HALF):
+        return f"it takes fp32, bf16 or fp16, not {call.dtype}"
+    if call.streams > MOST_STREAMS:
+        return f"it takes at most {MOST_STREAMS} streams, not {call.streams}"
+    if call.op == "grouped_mm" and call.experts > MOST_EXPERTS:
+        return f"torch's grouped product takes at most {MOST_EXPERTS} experts, not {call.experts}"
+    return None
+
+
+def load(call: Call) -> None:
+    _load(call.device)
+
+
+def _interpreter_asked() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
+
+
+@functools.cache
+def _load(device: torch.device) -> None:
+    if device.type == "cuda" and not torch.version.hip and (found := torch.cuda.get_device_capability(device)) < (8, 0):
+        raise UnavailableError(f"it needs compute capability 8.0 or later, and {device} has {found[0]}.{found[1]}")
+    try:
+        require("triton", "triton")
+        for name in _FUNCTIONS:
+            importlib.import_module(f"{__name__}.{name}")
+    except ImportError as error:
+        raise UnavailableError(str(error)) from error
+    if device.type == "cpu" and not importlib.import_module(f"{__name__}.arithmetic").INTERPRETED:
+        raise UnavailableError("TRITON_INTERPRET=1 came too late: set it before Python starts")
+
+
+def __getattr__(name: str) -> Any:
+    for module, functions in _FUNCTIONS.items():
+        if name in functions:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
