@@ -2,7 +2,7 @@
 # Deep and narrow (24 sublayers), to compare the connections on a CPU. docs/ablation.md has the sweep.
 data:
   path: ???
-  val_fraction: 0.03
+  val_fraction: 0.02
   seq_len: 64
   batch_size: 8
 
@@ -12,7 +12,7 @@ model:
   heads: 2
   num_experts: 4
   top_k: 2
-  hidden_dim: 64
+  hidden_dim: 32
 
 optim:
   lr: 6e-3 # high, so that the mixing matrices move in so few steps
@@ -20,12 +20,12 @@ optim:
   schedule: constant-linear
 
 trainer:
-  max_steps: 400
+  max_steps: 300
   val_check_interval: 100
   limit_val_batches: 8
 
 health:
-  every: 20
+  every: 15
 
 checkpoint:
   every: 0

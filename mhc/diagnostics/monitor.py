@@ -35,11 +35,11 @@ class HealthMonitor:
             loss_of(model, batch).backward()
         print(monitor.read().summary)
 
-    tolerance: warn when a Sinkhorn's sums are off 1 by more than this on average, and again at each doubling.
+    tolerance: warn when Sinkhorn leaves a token's sums off 1 by more than this, and again at each doubling.
     group: the ranks whose tokens `read` pools under torch.distributed; by default all.
     """
 
-    def __init__(self, model: nn.Module, *, tolerance: float = 0.02, group: "dist.ProcessGroup | None" = None) -> None:
+    def __init__(self, model: nn.Module, *, tolerance: float = 0.05, group: "dist.ProcessGroup | None" = None) -> None:
         checks.number("tolerance", tolerance)
         if not any(isinstance(module, HyperConnection | Router) for module in model.modules()):
             raise UsageError(f"this {type(model).__name__} has no HyperConnection, MoE or Router to watch")
@@ -164,13 +164,13 @@ class HealthMonitor:
         return pooled
 
     def _warn(self, health: Health) -> None:
-        errors = [(layer["sum_error"], name) for name, layer in health.connections.items() if name in self._sinkhorns]
-        if grown := [(error, name) for error, name in errors if error > self._warn_above]:
+        errors = {name: layer["sum_error_max"] for name, layer in health.connections.items()}
+        if grown := [(e, name) for name, e in errors.items() if name in self._sinkhorns and e > self._warn_above]:
             error, name = max(grown)
             self._warn_above = 2 * error
             warnings.warn(
-                f"the mixing matrices of {name} are no longer doubly stochastic: their sums are off 1 by "
-                f"{error:.1%} on average, and by up to {health.connections[name]['sum_error_max']:.1%}. "
+                f"the mixing matrices of {name} are no longer doubly stochastic: their sums are off 1 by up to "
+                f"{error:.1%}, and by {health.connections[name]['sum_error']:.1%} on average. "
                 "Raise sinkhorn_iters, or use the kind 'lite', which is exact",
                 RuntimeWarning,
                 stacklevel=3,

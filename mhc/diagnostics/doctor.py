@@ -1,0 +1,134 @@
+"""`mhc doctor`: which back end runs each op on this machine, how right it is, and how fast."""
+
+import importlib.metadata
+import platform
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import ModuleType
+
+import torch
+
+import mhc
+from mhc.backends import choice, portable, selfcheck
+from mhc.backends.interface import OPS, Bins, Call, UnavailableError
+from mhc.files import cache_dir
+
+PACKAGES = ("torch", "triton", "torch-npu", "lightning", "hydra-core", "transformers")
+TURNS = 5
+
+
+@dataclass
+class Finding:
+    """What `auto` does with one call."""
+
+    chosen: str = "portable"
+    error: float | None = None
+    speed_up: float | None = None
+    mismatch: bool = False
+    passed_over: dict[str, str] = field(default_factory=dict)
+
+
+def examine() -> bool:
+    """Print the findings, and return whether every kernel that loads agrees with the portable path."""
+    print(f"mhc {mhc.__version__}, Python {platform.python_version()}, {platform.platform()}")
+    print(", ".join(f"{name} {_version(name)}" for name in PACKAGES))
+    print(f"cache: {cache_dir()}")
+    if choice.requested() != "auto":
+        print(f"MHC_BACKEND names {choice.requested()}; below is what auto would choose")
+    healthy = True
+    for device, description in devices():
+        print(f"\n{device}: {description}\n  {'op':<15}{'dtype':<10}{'back end':<10}{'error':>8}{'speed-up':>10}")
+        reasons: dict[tuple[str, str], list[str]] = {}
+        for call in typical_calls(device):
+            finding, dtype = diagnose(call), str(call.dtype).removeprefix("torch.")
+            error = "-" if finding.error is None else f"{finding.error:.0e}"
+            speed = "-" if finding.speed_up is None else f"{finding.speed_up:.1f}x"
+            flag = "  MISMATCH" if finding.mismatch else ""
+            print(f"  {call.op:<15}{dtype:<10}{finding.chosen:<10}{error:>8}{speed:>10}{flag}", flush=True)
+            for name_and_reason in finding.passed_over.items():
+                reasons.setdefault(name_and_reason, []).append(f"{call.op} ({dtype})")
+            healthy &= not finding.mismatch
+        for (name, reason), calls in reasons.items():
+            which = "every op" if len(calls) == len(typical_calls(device)) else ", ".join(calls)
+            print(f"  {name} was passed over for {which}: {reason}")
+    print("\nErrors and speed-ups are against the portable path, forward and backward.")
+    print("No mismatch." if healthy else "A kernel disagrees with the portable path; auto will not use it.")
+    return healthy
+
+
+def devices() -> Iterator[tuple[torch.device, str]]:
+    capability = torch.backends.cpu.get_cpu_capability()
+    yield torch.device("cpu"), f"{platform.machine()}, {capability}, threads: {torch.get_num_threads()}"
+    if _version("torch-npu") != "not installed":
+        try:
+            importlib.import_module("torch_npu")
+        except Exception as failure:  # It fails in many ways when its toolkit is missing.
+            print(f"\ntorch_npu does not import: {type(failure).__name__}: {failure}")
+    for kind in ("cuda", "npu", "mps"):
+        vendor = getattr(torch, kind, None)
+        if vendor is not None and vendor.is_available():
+            name = vendor.get_device_name(0) if hasattr(vendor, "get_device_name") else kind
+            yield torch.device(kind, 0), f"{name}, one of {vendor.device_count()}"
+
+
+def typical_calls(device: torch.device) -> list[Call]:
+    """Each op at the size of a small model's layer."""
+    calls = []
+    for op in OPS:
+        for dtype in [torch.float32] if op == "sinkhorn" else [torch.float32, torch.bfloat16]:
+            call = Call(
+                op, device, dtype, 512 if device.type == "cpu" else 4096, 512, 4, top_k=2, experts=8, out_dim=512
+            )
+            calls.append(call._replace(quant="int8", bins=Bins(8, 0, 8)) if op == "dispatch" else call)
+    return calls
+
+
+def diagnose(call: Call) -> Finding:
+    finding = Finding()
+    for kind, name in choice.BY_DEVICE.items():
+        if kind != call.device.type:
+            finding.passed_over[name] = f"it is for {kind} tensors"
+        elif reason := _try(choice.module(name), call, finding):
+            finding.passed_over[name] = reason
+        else:
+            finding.chosen = name
+    return finding
+
+
+def _try(backend: ModuleType, call: Call, finding: Finding) -> str | None:
+    """Fill in the finding's figures, or say why this back end is no good."""
+    if reason := "it has no such kernel" if call.op not in backend.OPS else backend.limit(call):
+        return reason
+    try:
+        backend.load(call)
+    except UnavailableError as failure:
+        return str(failure)
+    fault = selfcheck.fault(backend, call)
+    if fault is None:
+        run = selfcheck.trial(call)
+        finding.error = selfcheck.error(backend, run)
+        if finding.error > selfcheck.tolerance(call):
+            fault = f"at a larger size it differs from the portable path by {finding.error:.2g}, relative"
+    if fault is not None:
+        finding.mismatch = True
+        return fault
+    turns = [(_seconds(run, portable, call.device), _seconds(run, backend, call.device)) for _ in range(TURNS)]
+    finding.speed_up = min(turn[0] for turn in turns) / min(turn[1] for turn in turns)
+    return None
+
+
+def _seconds(run: selfcheck.Trial, backend: ModuleType, device: torch.device) -> float:
+    vendor = torch.get_device_module(device)
+    vendor.synchronize()
+    start = time.perf_counter()
+    run(backend)
+    vendor.synchronize()
+    return time.perf_counter() - start
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
