@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mhc.backends import use_backend
 from mhc.errors import require
 from mhc.models import Transformer
 
@@ -78,7 +79,8 @@ def logit_gap(path: Path, model: Transformer) -> float:
     ids = torch.randint(model.config["vocab_size"], (4, 64), generator=torch.Generator().manual_seed(0))
     session = require("onnxruntime", "onnx").InferenceSession(path, providers=["CPUExecutionProvider"])
     (logits,) = session.run(None, {"ids": ids.numpy()})
-    return float(f"{(torch.from_numpy(logits) - model(ids)).abs().max():.2g}")
+    with use_backend("portable"):  # One small batch is not worth building kernels for.
+        return float(f"{(torch.from_numpy(logits) - model(ids)).abs().max():.2g}")
 
 
 def _store_in_bf16(graph: Any, names: Collection[str]) -> None:
