@@ -34,7 +34,11 @@ def shard_model(model: Model, experts: int = 1, *, device_type: str | None = Non
         one that the process group's back end serves, or else the CPU.
     quantize_all: each layer's `quant` also holds for the return trip and both gradient exchanges.
     """
-    layers = {name or "the model": layer for name, layer in model.named_modules() if isinstance(layer, MoE)}
+    layers = {
+        f"layer {name!r}" if name else "the model": layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, MoE)
+    }
     _check(model, layers, experts, quantize_all)
     shape = (dist.get_world_size() // experts, experts)
     mesh = init_device_mesh(device_type or _device_type(model), shape, mesh_dim_names=(REPLICATE, SHARD))

@@ -12,7 +12,7 @@ from mhc.ops.routing import dispatcher
 
 
 def encode(request: str, x: Tensor, quant: str, plan: Plan | None = None, ids: Tensor | None = None) -> list[Tensor]:
-    """x [T, dim] as `[rows]`, or quantised as `[codes, scales]`; the rows are x's own unless a plan of `ids` is given."""
+    """x [T, dim] as `[rows]`, or quantised as `[codes, scales]`: the rows of a `plan` for `ids`, or else x's own."""
     if plan is None or ids is None:
         if quant == "none":
             return [x]
