@@ -8,6 +8,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 
+from mhc.backends import UnavailableError
 from mhc.errors import MissingExtraError, UsageError
 
 Handler = Callable[[argparse.Namespace], int | None]
@@ -101,7 +102,17 @@ def report(args: argparse.Namespace) -> None:
     print(f"Wrote {args.out}")
 
 
-COMMANDS = [add_train, add_prepare, add_generate, add_export, add_report]
+def add_doctor(command: AddCommand) -> None:
+    command("doctor", "show which back end runs each op here, and check it against the portable path", doctor)
+
+
+def doctor(args: argparse.Namespace) -> int:
+    from mhc.diagnostics.doctor import examine
+
+    return 0 if examine() else 1
+
+
+COMMANDS = [add_train, add_prepare, add_generate, add_export, add_report, add_doctor]
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -127,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = build_parser().parse_args(argv)
     try:
         return args.handler(args) or 0
-    except (UsageError, MissingExtraError, OSError) as error:
+    except (UsageError, MissingExtraError, UnavailableError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

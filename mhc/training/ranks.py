@@ -10,11 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
+from mhc.backends import UnavailableError
 from mhc.errors import MissingExtraError, UsageError
 
 T = TypeVar("T")
 # A mistake of the user's, or the disk's: these get a message and no traceback.
-EXPECTED_ERRORS = (UsageError, MissingExtraError, OSError)
+EXPECTED_ERRORS = (UsageError, MissingExtraError, UnavailableError, OSError)
 
 
 class RunStopped(Exception):

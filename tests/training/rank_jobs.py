@@ -20,15 +20,13 @@ PARITY = {
     "model__quant": "none",
     "model__shared_experts": 1,
     "model__recompute": True,
-    "data__micro_batch_size": 1,
     "optim__eps": 1e-3,
     "trainer__max_steps": 3,
     "trainer__gradient_clip_val": 0.3,
     "trainer__limit_val_batches": 1,
-    "data__val_fraction": 0.004,
 }
 EXPERT_RANKS = {2: (1, 2), 4: (2, 4)}
-QUICK = {"optim": "muon", "trainer__max_steps": 3, "data__val_fraction": 0.004}
+QUICK = {"optim": "muon", "trainer__max_steps": 3}
 
 
 class Skew(Callback):
@@ -44,7 +42,7 @@ def poison(module):
 
 
 def run_all(folder, ranks):
-    stops = {}
+    stops, parity = {}, PARITY | {"data__micro_batch_size": 4 // ranks}  # Two micro-batches on each rank.
 
     def job(name, *callbacks, **changes):
         try:
@@ -54,21 +52,21 @@ def run_all(folder, ranks):
 
     for optim in ("adamw", "muon"):
         for experts in EXPERT_RANKS[ranks]:
-            job(f"{optim}-{experts}", Skew(), optim=optim, parallel__experts=experts, **PARITY)
+            job(f"{optim}-{experts}", Skew(), optim=optim, parallel__experts=experts, **parity)
     if ranks == 4:
         for name, start in json.loads((folder / "starts.json").read_text()).items():
-            job(name, optim="muon", resume=start, parallel__experts=4, **PARITY)
+            job(name, optim="muon", resume=start, parallel__experts=4, **parity)
         return stops
 
-    job("sharded", Skew(), optim="muon", checkpoint__sharded=True, **PARITY)
+    job("sharded", Skew(), optim="muon", checkpoint__sharded=True, **parity)
     job("unbroken", **QUICK)
     job("resumed", During([1], terminate, rank=1), checkpoint__sharded=True, **QUICK)
     job("resumed", resume="auto", **QUICK)
     job("quantized", parallel__quantize_all=True, sample__tokens=3, **QUICK)
     job("bf16", trainer__precision="bf16-mixed", **QUICK)
-    job("poisoned", During([2, 3], poison, rank=1), max_skipped_steps=2, checkpoint__every=1, **QUICK)
+    job("poisoned", During(range(2, 9), poison, rank=1), max_skipped_steps=2, checkpoint__every=1, **QUICK)
     job("unbroken", **QUICK)
-    words = ["-m", *jobs.arguments(folder / "sweep", "seed=0,1", "trainer.max_steps=1", "data.val_fraction=0.004")]
+    words = ["-m", *jobs.arguments(folder / "sweep", "seed=0,1", "trainer.max_steps=1")]
     assert main(words) == 0
     return stops
 

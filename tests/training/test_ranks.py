@@ -54,7 +54,7 @@ def alone(tmp_path_factory):
     @functools.cache
     def alone(optim):
         run = tmp_path_factory.mktemp("alone") / "run"
-        jobs.job(run, Skew(), optim=optim, **PARITY | {"data__micro_batch_size": None, "model__recompute": False})
+        jobs.job(run, Skew(), optim=optim, **PARITY | {"model__recompute": False})
         assert min(column(run, "grad_norm")) > 0.3, "clipping should be at work"
         return run
 
@@ -162,7 +162,7 @@ def signal_a_rank(run, launched, number):
     threading.Thread(target=send, daemon=True).start()
 
 
-TWO_DEVICES = ("trainer.devices=2", "parallel.experts=2", "data.val_fraction=0.004")
+TWO_DEVICES = ("trainer.devices=2", "parallel.experts=2")
 
 
 def test_a_dead_rank_ends_its_job_and_the_sweep_goes_on(tmp_path, launched, capfd):
@@ -198,7 +198,7 @@ def test_ctrl_c_saves_and_exits_with_130(tmp_path):
 def test_two_nodes_on_one_machine_train_as_two_ranks(two, tmp_path):
     run = tmp_path / "run"
     extra = ["trainer.num_nodes=2", "parallel.experts=2", "optim=muon", "trainer.max_steps=3"]
-    words = ["train.py", *jobs.arguments(run, *extra, "data.val_fraction=0.004")]
+    words = ["train.py", *jobs.arguments(run, *extra)]
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
     with started(*words, NODE_RANK="0", **meeting) as first, started(*words, NODE_RANK="1", **meeting) as second:
         assert (first.wait(400), second.wait(60)) == (0, 0)
