@@ -32,17 +32,3 @@ def forward_backward(function, *inputs, parameters=()):
     outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
     leaves = [x for x in inputs if x.requires_grad] + list(parameters)
     return [*outputs, *torch.autograd.grad(upstream(outputs), leaves, materialize_grads=True)]
-
-
-def kept_bytes(function, *excluded):
-    """The bytes that autograd keeps for backward while the function runs, but for the excluded tensors."""
-    kept = {}
-
-    def note(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        function()
-    skipped = {tensor.untyped_storage().data_ptr() for tensor in excluded}
-    return sum(storage.nbytes() for address, storage in kept.items() if address not in skipped)

@@ -34,3 +34,11 @@ def _same_start():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("device") and not (torch.cuda.is_available() or importlib.util.find_spec("torch_npu")):
         pytest.skip("there is no accelerator here")
+
+
+@pytest.fixture(params=["portable", "cpu"])
+def on_cpu(request):
+    """Run the test on each of the CPU's back ends, and prove that no other one ran."""
+    with backends.use_backend(request.param):
+        yield request.param
+    assert set(backends.used().values()) == {request.param}

@@ -163,7 +163,7 @@ class Router(KeepsFloat32):
         return super().__getstate__() | {"loss": None}
 
     def extra_repr(self) -> str:
-        return f"dim={self.dim}, num_experts={self.num_experts}, top_k={self.top_k}, score={self.score!r}, select={self.select}"
+        return ", ".join(f"{key}={getattr(self, key)!r}" for key in ("dim", "num_experts", "top_k", "score", "select"))
 
 
 def _add(total: Tensor | None, counts: Tensor) -> Tensor:

@@ -40,10 +40,12 @@ def connection_formula(x, weight, bias, scale, kind="mhc"):
     return reference.write(x, h.sin(), post, res)
 
 
-@pytest.mark.parametrize(("tokens", "n", "iters"), [(37, 4, 20), (5, 3, 1), (1, 2, 7), (3, 16, 20), (4, 8, 20), (2, 6, 1)])
+@pytest.mark.parametrize(
+    ("tokens", "n", "iters"), [(37, 4, 20), (5, 3, 1), (1, 2, 7), (3, 16, 20), (4, 8, 20), (2, 6, 1)]
+)
 def test_sinkhorn(backend, tokens, n, iters):
-    function, formula = (functools.partial(ops.sinkhorn, sinkhorn_iters=iters), lambda x: reference.sinkhorn(x, iters))
-    backend.matches(["sinkhorn"], function, formula, 2 * torch.randn(tokens, n, n))
+    logits = 2 * torch.randn(tokens, n, n)
+    backend.matches(["sinkhorn"], lambda x: ops.sinkhorn(x, iters), lambda x: reference.sinkhorn(x, iters), logits)
 
 
 def test_sinkhorn_known_values(backend):

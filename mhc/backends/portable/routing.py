@@ -79,7 +79,8 @@ def dispatch(
     if quant == "none":
         return take(x, token), None, plan
     if quant == "int8-static":
-        assert scale is not None and offset is not None
+        assert scale is not None
+        assert offset is not None
         return take(quantize_static(x, scale, offset), token), None, plan
     if scale is not None:
         return *quantize(take(x, token) * smoothing_by_row(scale, expert_idx, plan.order, bins), quant), plan

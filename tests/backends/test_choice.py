@@ -1,0 +1,131 @@
+import functools
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import mhc
+from mhc import cli, ops
+from mhc.backends import UnavailableError, choice, cpu, used
+from mhc.backends.cpu import loader
+from mhc.backends.interface import OPS
+from mhc.diagnostics import doctor
+from mhc.errors import UsageError
+from tests import reference
+from tests.compare import assert_near, forward_backward
+
+
+@pytest.fixture
+def new_process(monkeypatch):
+    """Nothing has been loaded, checked or warned of yet."""
+    monkeypatch.setattr(choice, "_faults", {})
+    monkeypatch.setattr(choice, "_warned", set())
+    for name in ("compiler", "_library_or_fault"):
+        monkeypatch.setattr(loader, name, functools.cache(getattr(loader, name).__wrapped__))
+
+
+@pytest.fixture
+def transposed_write(new_process, monkeypatch):
+    write = cpu.write
+    monkeypatch.setattr(cpu, "write", lambda x, y, post, res: write(x, y, post, res.mT.contiguous()))
+
+
+@pytest.fixture
+def quick_doctor(monkeypatch):
+    calls = doctor.typical_calls
+    monkeypatch.setattr(doctor, "typical_calls", lambda d: [call._replace(tokens=32, dim=32) for call in calls(d)])
+
+
+def step():
+    layer = mhc.HyperConnection(8, mhc.MoE(8, 4, 4, 2, quant="int8"))
+    return forward_backward(lambda x: (layer(x), ops.sinkhorn(x[..., :4])), torch.randn(3, 4, 8))
+
+
+def test_auto_takes_the_fused_kernels_where_they_apply():
+    step()
+    assert used() == dict.fromkeys(OPS, "cpu")
+    ops.sinkhorn(torch.randn(3, 3).double())
+    assert used()["sinkhorn"] == "portable"
+
+
+def test_a_named_back_end_runs_or_raises(monkeypatch):
+    with mhc.use_backend("cpu"), pytest.raises(UnavailableError, match="float64"):
+        ops.sinkhorn(torch.randn(4, 4).double())
+    monkeypatch.setenv("MHC_BACKEND", "portable")
+    step()
+    assert set(used().values()) == {"portable"}
+    monkeypatch.setenv("MHC_BACKEND", "gpu")
+    with pytest.raises(UsageError, match=r"MHC_BACKEND 'gpu'.*triton"):
+        step()
+
+
+@pytest.mark.parametrize(("forward", "backward"), [("portable", "cpu"), ("cpu", "portable")])
+def test_backward_uses_what_forward_used(forward, backward):
+    with mhc.use_backend(forward):
+        out = mhc.HyperConnection(8, mhc.MoE(8, 4, 4, 2))(torch.randn(3, 4, 8, requires_grad=True))
+    mhc.backends.clear_used()
+    with mhc.use_backend(backward):
+        out.sum().backward()
+    assert set(used().values()) == {forward}
+
+
+def test_a_portable_read_still_gets_the_best_sinkhorn(monkeypatch):
+    monkeypatch.setattr(cpu, "OPS", ("sinkhorn",))
+    ops.read_streams(torch.randn(3, 4, 8), *reference.parameters(4, 8))
+    assert used() == {"read_streams": "portable", "sinkhorn": "cpu"}
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "c++ -fno-such-flag"])
+def test_without_a_working_compiler(new_process, monkeypatch, compiler):
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.warns(RuntimeWarning, match="cpu back end is unavailable: the compiler") as warned:
+        step(), step()
+    assert len(warned) == 1
+    assert set(used().values()) == {"portable"}
+    with mhc.use_backend("cpu"), pytest.raises(UnavailableError, match="the compiler"):
+        step()
+
+
+def test_a_wrong_kernel_is_caught_at_first_use(transposed_write):
+    inputs = torch.randn(3, 4, 8), torch.randn(3, 8), torch.randn(3, 4), torch.randn(3, 4, 4)
+    state = torch.get_rng_state()
+    with pytest.warns(RuntimeWarning, match="write_streams failed its self-check") as warned:
+        outs = [ops.write_streams(*inputs) for _ in range(2)]
+    assert len(warned) == 1
+    assert torch.equal(torch.get_rng_state(), state)
+    assert_near(outs[0], reference.write(*inputs))
+
+
+@pytest.mark.parametrize("context", [torch.inference_mode, functools.partial(torch.autocast, "cpu")])
+def test_the_first_use_may_come_in_any_mode(new_process, context):
+    with context():
+        mhc.HyperConnection(8, mhc.MoE(8, 4, 4, 2, quant="int8"))(torch.randn(3, 4, 8))
+    assert set(used().values()) == {"cpu"}
+
+
+def test_doctor(quick_doctor, capsys):
+    assert cli.main(["doctor"]) == 0
+    printed = capsys.readouterr().out
+    rows = [line.split() for line in printed.split("\n\n")[1].splitlines() if line.split()[0] in OPS]
+    assert {row[0] for row in rows} == set(OPS)
+    assert all(name == "cpu" and float(error) < 0.02 and speed.endswith("x") for _, _, name, error, speed in rows)
+    assert "npu was passed over for every op" in printed
+
+
+def test_doctor_fails_on_a_mismatch(quick_doctor, transposed_write, capsys):
+    assert cli.main(["doctor"]) == 1
+    assert "cpu was passed over for write_streams" in capsys.readouterr().out
+
+
+def test_doctor_names_a_missing_compiler(quick_doctor, new_process, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert cli.main(["doctor"]) == 0
+    assert "cpu was passed over for every op: the compiler 'no-such-compiler'" in capsys.readouterr().out
+
+
+def test_importing_loads_nothing_heavy_and_builds_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("MHC_CACHE_DIR", str(tmp_path / "cache"))
+    loaded = subprocess.check_output([sys.executable, "-c", "import sys, mhc; print(*sys.modules)"], text=True).split()
+    assert not {"lightning", "hydra", "transformers", "triton", "mhc.backends.cpu", "torch._dynamo"} & set(loaded)
+    assert not (tmp_path / "cache").exists()

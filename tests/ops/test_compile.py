@@ -1,0 +1,82 @@
+import copy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import mhc
+from benchmarks.peers import randomised
+from mhc.ops.library import OVERLOAD
+from tests.compare import assert_near, forward_backward
+
+
+def assert_compiles(model, inputs, **options):
+    """The same outputs, losses, gradients and load, with no graph break."""
+    torch.compiler.reset()
+    twin = copy.deepcopy(model)
+    compiled = torch.compile(twin, fullgraph=True, **options)
+    for x in inputs:
+        got = forward_backward(lambda x: (compiled(x), mhc.aux_loss(twin)), x, parameters=twin.parameters())
+        assert_near(got, forward_backward(lambda x: (model(x), mhc.aux_loss(model)), x, parameters=model.parameters()))
+    for each in (model, twin):
+        mhc.update_balance(each)
+    assert all(map(torch.equal, model.buffers(), twin.buffers()))
+
+
+def layers(recompute):
+    moe = mhc.MoE(8, 4, 4, 2, quant="int8", shared_experts=1, capacity_factor=1.5)
+    branches = [moe, torch.nn.Tanh(), torch.nn.Linear(8, 8), torch.nn.Tanh()]
+    return mhc.HyperSequential(*(randomised(mhc.HyperConnection(8, b)) for b in branches), recompute=recompute)
+
+
+def test_layers_compile(on_cpu):
+    assert_compiles(layers(recompute=on_cpu == "cpu"), [torch.randn(2, 5, 4, 8)], backend="aot_eager")
+
+
+def test_the_transformer_compiles():
+    model = mhc.models.Transformer(dim=16, layers=1, heads=2, hidden_dim=8)
+    torch.compiler.reset()
+    ids, compiled = torch.randint(257, (2, 6)), torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_near(*(forward_backward(f, ids, parameters=[model.embedding.weight]) for f in (compiled, model)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recompute", [False, True])
+def test_layers_compile_with_inductor_for_any_length(recompute):
+    assert_compiles(layers(recompute), [torch.randn(2, length, 4, 8) for length in (5, 7)])
+
+
+PROGRAM = """
+import torch, mhc
+torch.manual_seed(0)
+x = torch.randn(3, 4, 4, requires_grad=True)
+torch.compile(mhc.ops.sinkhorn, fullgraph=True)(x).backward(torch.randn(3, 4, 4))
+print(mhc.ops.library.OVERLOAD, x.grad.abs().sum().item())
+"""
+
+
+@pytest.mark.slow
+def test_inductors_cache_cannot_serve_an_old_backward(tmp_path):
+    shutil.copytree(Path(mhc.__file__).parent, tmp_path / "mhc")
+
+    def run():
+        return subprocess.check_output([sys.executable, "-B", "-c", PROGRAM], cwd=tmp_path, text=True).split()
+
+    before, source = run(), tmp_path / "mhc/ops/stochastic.py"
+    source.write_text(
+        source.read_text().replace("return sinkhorn_backward_op(grad,", "return sinkhorn_backward_op(2 * grad,")
+    )
+    after = run()
+    assert before[0] == OVERLOAD != after[0]
+    assert float(after[1]) == pytest.approx(2 * float(before[1]))
+
+
+def test_compiled_graphs_name_the_ops_by_their_source():
+    """Inductor's cache key holds the graph's text, so this name is what keeps an old backward from being served."""
+    graphs = []
+    torch.compiler.reset()
+    torch.compile(mhc.ops.sinkhorn, backend=lambda graph, _: graphs.append(graph) or graph)(torch.randn(3, 4, 4))
+    assert f"mhc.sinkhorn.{OVERLOAD}" in graphs[0].code

@@ -1,0 +1,76 @@
+"""gradcheck for the hand-written backward passes, and opcheck for their registration."""
+
+import functools
+
+import pytest
+import torch
+
+import mhc
+from mhc import ops
+from mhc.ops import experts, routed, routing, stochastic, stream_ops
+from tests import reference
+from tests.compare import assert_near, forward_backward
+from tests.contract.test_experts import expert_inputs
+from tests.contract.test_streams import connection
+
+IDS = torch.tensor([[0, 2], [2, -1], [1, 0]])
+DEST = torch.tensor([0, 3, 4, -1, 2, 1], dtype=torch.int32)
+
+
+def cases():
+    r = torch.randn
+    yield "sinkhorn", lambda x: ops.sinkhorn(x, 3), [r(2, 3, 3)]
+    yield "read", ops.read_streams, [r(2, 3, 2), *reference.parameters(3, 2)]
+    yield "write", ops.write_streams, [r(2, 3, 2), r(2, 2), r(2, 3), r(2, 3, 3)]
+    for kind in ("mhc", "hc", "identity", "lite"):
+        yield kind, functools.partial(connection, kind=kind), [r(2, 3, 2), *reference.parameters(3, 2, kind)]
+    yield "dispatch", lambda x: ops.dispatch(x, IDS, 3, capacity=1).rows, [r(3, 2)]
+    yield "combine", ops.combine, [r(6, 2), DEST, r(3, 2)]
+    yield "swiglu", lambda pre: ops.swiglu(pre, 0.7), [r(3, 8)]
+    yield "grouped", ops.grouped_linear, [r(5, 2), r(3, 3, 2), torch.tensor([1, 0, 3])]
+    yield "routed", ops.routed_swiglu, [r(3, 2), IDS, r(3, 2), r(3, 4, 2), r(3, 2, 2)]
+
+
+@pytest.mark.parametrize("name", [name for name, *_ in cases()])
+def test_gradcheck(name):
+    function, inputs = next(rest for found, *rest in cases() if found == name)
+    assert torch.autograd.gradcheck(
+        function, [x.double().requires_grad_() if x.is_floating_point() else x for x in inputs]
+    )
+    assert set(mhc.backends.used().values()) == {"portable"}
+
+
+def test_sinkhorn_knopps_is_always_portable():
+    logits = torch.randn(2, 5, 4, 4)
+    with mhc.use_backend("cpu"):
+        got = forward_backward(ops.sinkhorn_knopps, logits)
+    assert mhc.backends.used() == {}
+    assert_near(got, forward_backward(reference.sinkhorn, logits.double()))
+
+
+def registered():
+    r, bins = torch.randn, (3, 0, 3, None)
+    x, y, post, res = r(3, 4, 5), r(3, 5), r(3, 4), r(3, 4, 4)
+    return {
+        "sinkhorn": (stochastic.sinkhorn_op, res, 5, 1e-6),
+        "read": (stream_ops.read_op, x, *reference.parameters(4, 5), "mhc", 5, 1e-6, 1e-6),
+        "write": (stream_ops.write_op, x, y, post, res, None),
+        "dispatch": (routing.dispatch_op, y, IDS, None, None, *bins, "none", False, True),
+        "dispatch-int8": (routing.dispatch_op, y, IDS, None, None, *bins, "int8", True, True),
+        "combine": (routing.combine_op, r(6, 5), DEST.view(3, 2), r(3, 2)),
+        "swiglu": (experts.swiglu_op, r(3, 8), None),
+        "grouped": (experts.grouped_op, y, r(2, 4, 5), torch.tensor([2, 1], dtype=torch.int32), True),
+        "routed": (
+            routed.routed_op,
+            *(t if t.is_floating_point() else t.int() for t in expert_inputs(3, 5, 4, x.dtype)),
+            "int8",
+            None,
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", list(registered()))
+def test_opcheck(on_cpu, name):
+    op, *arguments = registered()[name]
+    arguments = [x.requires_grad_(x.is_floating_point()) if isinstance(x, torch.Tensor) else x for x in arguments]
+    assert set(torch.library.opcheck(op, (*arguments, on_cpu)).values()) == {"SUCCESS"}
