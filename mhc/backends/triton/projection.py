@@ -11,6 +11,7 @@ from torch import Tensor
 from mhc.backends.triton.arithmetic import dot, fetch, put
 from mhc.backends.triton.tiles import ceil_div, launch, power_of_two, span
 
+COLUMNS = 128  # of the weight in one tile of backward; forward takes a fraction of that
 PIECE = 2048  # Columns that one program sums: wide streams fill the GPU even with few tokens.
 PROGRAMS = 512  # Backward splits the tokens until it has about this many programs,
 FEWEST_TOKENS = 128  # or each has this few. Every split costs a copy of the weight's gradient.
@@ -19,7 +20,7 @@ FEWEST_TOKENS = 128  # or each has this few. Every split costs a copy of the wei
 def project(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """`v @ weight.T` [pieces, T, ROWS] and `sum(v^2)` [pieces, T], each yet to be summed over its pieces."""
     tokens, (rows, width) = len(x), weight.shape
-    pieces, shape = ceil_div(width, PIECE), {"BR": _row_tile(rows), "BT": 64, "BD": 16 if _ieee(x) else 64}
+    pieces, shape = ceil_div(width, PIECE), {"BR": _row_tile(rows), "BT": 64, "BD": COLUMNS // (8 if _ieee(x) else 2)}
     products, squares = weight.new_empty(pieces, tokens, rows), weight.new_empty(pieces, tokens)
     grid = ceil_div(tokens, shape["BT"]) * ceil_div(rows, shape["BR"]), pieces
     launch(project_kernel, grid, x, weight, products, squares, tokens, width, ROWS=rows, PIECE=PIECE, **shape)
@@ -40,16 +41,21 @@ def project_backward(
 
     `dx[i] = dproduct @ weight[i] + dnorm * x[i] + pre[i] * dh + sum_j res[i, j] * dmixed[j]`
     """
-    (tokens, n, dim), rows, padded = x.shape, len(weight), power_of_two(x.shape[1])
-    shape = {"N": n, "NP": padded, "ROWS": rows, "BR": _row_tile(rows), "BT": 16, "BD": max(128 // padded, 16)}
-    tiles = ceil_div(dim, shape["BD"]) * ceil_div(rows, shape["BR"])
+    (tokens, _, dim), shape = x.shape, _backward_tile(x, len(weight))
+    tiles = ceil_div(dim, shape["BD"]) * ceil_div(len(weight), shape["BR"])
     each = max(ceil_div(tokens, ceil_div(PROGRAMS, tiles) * shape["BT"]) * shape["BT"], FEWEST_TOKENS)
     dx, dweights = x.new_empty(x.shape), weight.new_empty(ceil_div(tokens, each), *weight.shape)
     tensors = x, weight, dh, dmixed, pre, res, dproduct, dnorm, dx, dweights
-    launch(
-        project_backward_kernel, (tiles, len(dweights)), *tensors, tokens, each, dim, **shape, num_warps=8, num_stages=2
-    )
+    launch(project_backward_kernel, (tiles, len(dweights)), *tensors, tokens, each, dim, **shape)
     return dx, dweights.sum(0)
+
+
+def _backward_tile(x: Tensor, rows: int) -> dict[str, int]:
+    """A program takes most of a multiprocessor's registers, so it hides latency by loading STAGES tiles at once."""
+    n, padded = x.shape[1], power_of_two(x.shape[1])
+    shape = {"N": n, "NP": padded, "ROWS": rows, "BR": _row_tile(rows), "BT": 16, "num_warps": 8}
+    columns = COLUMNS // 2 if _ieee(x) else COLUMNS
+    return {**shape, "BD": max(columns // padded, 16), "STAGES": 4 if rows <= shape["BR"] else 1}
 
 
 def _row_tile(rows: int) -> int:
@@ -111,6 +117,7 @@ def project_backward_kernel(
     BR: tl.constexpr,
     BT: tl.constexpr,
     BD: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """A program owns BD columns of every stream, and `each` tokens. It sums BR rows of the weight's gradient."""
     DTYPE: tl.constexpr = x.dtype.element_ty
@@ -123,7 +130,7 @@ def project_backward_kernel(
     i, d = tl.arange(0, NP)[None, :, None], first_column + tl.arange(0, BD)[None, None, :]
     own, own_mask = r[:, None] * N * dim + columns, (r[:, None] < ROWS) & inside
     w, dw = fetch(weight + own, own_mask), tl.zeros((BR, NP * BD), tl.float32)
-    for start in range(0, tl.minimum(each, tokens - split * each).to(tl.int32), BT):
+    for start in tl.range(0, tl.minimum(each, tokens - split * each).to(tl.int32), BT, num_stages=STAGES):
         block = split * each + start + tl.arange(0, BT)
         t = block[:, None]
         at, mask = t * N * dim + columns, (t < tokens) & inside

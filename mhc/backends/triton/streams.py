@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mhc.backends.triton.arithmetic import fetch, put
-from mhc.backends.triton.tiles import TILE, all_tiles, launch, own_tile, power_of_two, row_blocks, span, tile
+from mhc.backends.triton.tiles import all_tiles, launch, own_tile, power_of_two, row_blocks, span, tile
 
 
 def write(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
@@ -50,10 +50,10 @@ def overlaps(x: Tensor, dh: Tensor, dmixed: Tensor | None, dres: Tensor | None, 
 
 
 def _tile(x: Tensor) -> dict[str, int]:
-    """A warp spans a tile's width, so that sums along it need no shared memory."""
-    _, n, dim = x.shape
+    """A warp spans a tile's width, 16 bytes a thread, so that sums along it need no shared memory."""
+    (_, n, dim), widest = x.shape, 32 * 16 // x.element_size()
     padded = power_of_two(n)
-    return {"N": n, "NP": padded, **tile(dim, 4 * TILE // max(padded, 4), widest=256)}
+    return {"N": n, "NP": padded, **tile(dim, 16 * widest // max(padded, 4), widest)}
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -39,11 +39,11 @@ def all_tiles(rows: int, dim: int, shape: dict[str, int]) -> tuple[int]:
     return (ceil_div(rows, shape["BT"]) * ceil_div(dim, shape["BD"]),)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **settings: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, fma: bool = True, **settings: Any) -> None:
     """Run on `first`'s device, which need not be the current one. An empty grid runs nothing."""
     if all(grid):
         with torch.cuda.device_of(first):
-            kernel[grid](first, *args, **settings)
+            kernel[grid](first, *args, enable_fp_fusion=fma, **settings)
 
 
 @triton.jit

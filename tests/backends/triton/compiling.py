@@ -112,11 +112,15 @@ def jitted():
     return {value.__name__: value for value in values if isinstance(value, triton.JITFunction)}
 
 
+def callers_of(name, functions):
+    return [f for other, f in functions.items() if other != name and re.search(rf"[^\w.]{name}\(", f.src)]
+
+
 def left_out_of_cache_keys():
     """Pairs of a function and one that it calls, where an edit to the second leaves the first's cache key alone."""
     functions, blind = jitted(), []
     for callee, function in functions.items():
-        callers = [f for f in functions.values() if f is not function and re.search(rf"[^\w.]{callee}\(", f.src)]
+        callers = callers_of(callee, functions)
         before, source = [f.cache_key for f in callers], function.src
         function._unsafe_update_src(source + "    pass\n")
         for caller, key in zip(callers, before, strict=True):
@@ -171,7 +175,10 @@ def main():
                     seen.add(kernel.hash)
                     line = {"target": target, "case": case, "kernel": kernel.name, **resources(kernel)}
                     print(json.dumps(line), flush=True)
-    print(json.dumps({"functions": sorted(jitted()), "left_out_of_cache_keys": left_out_of_cache_keys()}))
+    functions = jitted()
+    kernels = [name for name in functions if not callers_of(name, functions)]
+    summary = {"functions": list(functions), "kernels": kernels, "left_out_of_cache_keys": left_out_of_cache_keys()}
+    print(json.dumps(summary))
 
 
 if __name__ == "__main__":

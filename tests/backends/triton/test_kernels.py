@@ -1,0 +1,125 @@
+"""What the contract suite cannot know to try: the edges of these kernels' tiles, and their bit tricks."""
+
+import math
+
+import pytest
+import torch
+
+from mhc.backends import portable, selfcheck
+from mhc.backends import triton as backend
+from mhc.backends.interface import Bins, Call, Mixing
+from tests import reference
+from tests.compare import assert_near
+
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+
+
+def assert_same_dispatch(device, x, expert_idx, *settings):
+    """Bit for bit, against the portable path on the CPU."""
+    moved = (value.to(device) if torch.is_tensor(value) else value for value in (x, expert_idx, *settings))
+    (rows, scales, plan), want = backend.dispatch(*moved), portable.dispatch(x, expert_idx, *settings)
+    for mine, wanted in zip((rows, scales, *plan), (*want[:2], *want[2]), strict=True):
+        if wanted is not None and wanted.element_size() == 1:
+            mine, wanted = mine.view(torch.int8), wanted.view(torch.int8)
+        torch.testing.assert_close(mine, wanted, rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "dim", "dtype", "kind"),
+    [
+        (131, 4, 33, FP32, "identity"),  # Two splits of the tokens; the last tile has one column.
+        (35, 5, 17, FP32, "hc"),  # Two tiles of the weight's rows, which take turns at dx.
+        (2, 4, 515, BF16, "hc"),  # Two pieces of the projection.
+        (3, 5, 3, FP32, "lite"),
+    ],
+    ids=str,
+)
+def test_read_across_tiles(device, tokens, n, dim, dtype, kind):
+    trial = selfcheck.trial(Call("read_streams", torch.device(device), dtype, tokens, dim, n, kind))
+    assert selfcheck.error(backend, trial) < (1e-5 if dtype == FP32 else 2e-3)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_half_streams_do_not_narrow_the_weight(device, dtype):
+    """One bf16 product would be off by 2e-3, and one in TF32 by 3e-4."""
+    x, (weight, bias, scale) = torch.randn(5, 4, 32).to(dtype), reference.parameters(4, 32, "hc")
+    z = backend.read(*(t.to(device) for t in (x, weight, bias, scale)), Mixing("hc"))[3]
+    v = x.double().flatten(1)
+    assert_near(z, v @ weight.double().T / (v.square().mean(1, keepdim=True) + 1e-6).sqrt(), 1e-5)
+
+
+@pytest.mark.parametrize(("eps", "spread"), [(1e-6, 30), (0.0, 8)])
+def test_undoing_sinkhorn_is_as_good_as_keeping_its_steps(device, eps, spread):
+    logits, grad = spread * torch.randn(32, 3, 3), torch.randn(32, 3, 3)
+    got = backend.sinkhorn_backward(grad.to(device), logits.to(device), 40, eps)
+    assert_near(got, portable.sinkhorn_backward(grad.double(), logits.double(), 40, eps), 1e-4)
+
+
+@pytest.mark.parametrize("dequantize", [False, True])
+def test_fp8_at_every_value_and_every_tie(device, dequantize):
+    values = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (values[1:] + values[:-1]) / 2
+    sizes = torch.cat([values, ties, ties.nextafter(values[1:]), ties.nextafter(values[:-1]), torch.tensor([1e-30])])
+    ids = torch.zeros(1, 1, dtype=torch.int32)
+    assert_same_dispatch(device, torch.cat([sizes, -sizes])[None], ids, Bins(1, 0, 1), "fp8", None, None, dequantize)
+
+
+def test_static_int8_at_every_fp16(device):
+    x = torch.arange(-(1 << 15), 1 << 15).short().view(FP16).view(4, -1)
+    ids, scale, offset = torch.zeros(4, 1, dtype=torch.int32), torch.tensor([57.3]), torch.tensor([-3.7])
+    assert_same_dispatch(device, x, ids, Bins(1, 0, 1), "int8-static", scale, offset)
+
+
+@pytest.mark.parametrize("quant", ["int8", "fp8"])
+@pytest.mark.parametrize("mode", ["codes", "smoothed", "dequantised"])
+def test_codes_of_wide_and_broken_rows(device, quant, mode):
+    x = torch.randn(4, 1100).to(BF16)
+    x[0], x[1, 1050], x[2, 3] = 0, math.nan, -math.inf
+    scale = torch.rand(3, 1100) + 0.5 if mode == "smoothed" else None
+    ids = torch.tensor([[1, 2], [3, 0], [2, -1], [3, 1]], dtype=torch.int32)
+    assert_same_dispatch(device, x, ids, Bins(5, 1, 4), quant, scale, None, mode == "dequantised")
+
+
+@pytest.mark.parametrize("bins", [Bins(7, 0, 7), Bins(7, 2, 6, 20), Bins(7, 0, 7, 0), Bins(2000, 1, 2000)], ids=str)
+def test_sorting_across_blocks(device, bins):
+    ids = torch.randint(-2, 9, (67, 3), dtype=torch.int32)  # Unchecked ids, some of which name no expert.
+    ids[0, 0], ids[1, 1] = -(1 << 31), (1 << 31) - 1
+    assert_same_dispatch(device, torch.randn(67, 2), ids, bins, "none")
+
+
+def test_combine_ignores_a_row_that_does_not_exist(device):
+    rows, weights = torch.ones(2, 4, device=device), torch.ones(1, 2, device=device)
+    dest = torch.tensor([[1, 1 << 30]], dtype=torch.int32, device=device)
+    out = backend.combine(rows, dest, weights)
+    drows, dweights = backend.combine_backward(out, rows, dest, weights)
+    assert (out.tolist(), drows.tolist(), dweights.tolist()) == ([[1] * 4], [[0] * 4, [1] * 4], [[4, 0]])
+
+
+@pytest.mark.parametrize(("dim", "out_dim"), [(1, 1), (1, 8), (8, 1), (13, 7)])
+def test_products_of_unaligned_widths(device, dim, out_dim):
+    call = Call("grouped_mm", torch.device(device), BF16, 9, dim, experts=4, out_dim=out_dim)
+    assert selfcheck.error(backend, selfcheck.trial(call)) < 0.01
+
+
+def test_an_idle_experts_gradient_is_zero_whatever_torch_leaves(device, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", lambda a, b, offs: a.new_full((len(offs), 8, 8), math.nan))
+    rows, counts = torch.ones(3, 8, device=device), torch.tensor([0, 3, 0], dtype=torch.int32, device=device)
+    assert backend.grouped_mm_weight(rows, rows, counts).flatten(1).eq(0).all(1).tolist() == [True, False, True]
+
+
+@pytest.mark.device
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_gpu_that_is_not_the_current_one():
+    assert selfcheck.fault(backend, Call("read_streams", torch.device("cuda", 1), BF16, 21, 256, 4)) is None
+
+
+@pytest.mark.device
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_offsets_past_two_to_the_31():
+    if torch.cuda.mem_get_info()[0] < 16 << 30:
+        pytest.skip("needs 16 GiB free")
+    x = torch.randn((1 << 17) + 8, 4, 4096, device="cuda", dtype=BF16)
+    parameters = [p.cuda() for p in reference.parameters(4, 4096)]
+    h, post, res, *_ = backend.read(x, *parameters, Mixing())
+    tail = portable.read(x[-8:], *parameters, Mixing())[:3]
+    assert_near(backend.write(x, h, post, res)[-8:], portable.write(x[-8:], *tail), 0.01)
