@@ -42,7 +42,7 @@ class Exchange:
         self.ids = torch.where((ids >= 0) & (ids < held), ids, -1).to(torch.int8 if held <= 128 else torch.int32)
 
     def send(self, x: Tensor, quant: str, beside: Sequence[Tensor] = ()) -> tuple[list[Tensor], list[Tensor]]:
-        """x [T, dim] -> the encoded rows [R, ...] that arrive. What is `beside` them goes as it is: [N, k] -> [R, k]."""
+        """x [T, dim] -> the encoded rows [R, ...] that arrive. What is `beside` them goes exact: [N, k] -> [R, k]."""
         encoded = wire.encode(self.request, x, quant, self.plan, self.owners)
         parts = [part[: len(self.tokens)] for part in encoded]
         arrived = wire.all_to_all([*parts, *beside], self.sent, self.received, self.group)
