@@ -20,7 +20,8 @@ def array(name, tensor, dtypes, *shape):
     need(tensor.dtype in dtypes, f"{name} must be one of {dtypes}, not {tensor.dtype}")
     fits = tensor.ndim == len(shape) and all(want in (None, got) for want, got in zip(shape, tensor.shape, strict=True))
     need(fits, f"{name} must have shape {shape}, not {tuple(tensor.shape)}")
-    return (tensor.detach().float() if tensor.is_floating_point() else tensor).numpy()
+    # A copy: once NumPy has shared a tensor's memory, FSDP can no longer free it.
+    return tensor.detach().to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True).numpy()
 
 
 def tensor(values, dtype=torch.float32):

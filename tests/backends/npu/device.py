@@ -9,10 +9,11 @@ import os
 import sys
 from contextlib import nullcontext
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp._fully_shard import _fsdp_init
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
@@ -88,17 +89,34 @@ def _autocast(op, *args, **kwargs):
         return op(*tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, args), **kwargs)
 
 
+def _move_for_fsdp(parameters, buffers, device):
+    """FSDP sets `.data`, which a real device allows and a tensor subclass does not."""
+    for tensor in (*parameters, *buffers):
+        if tensor.device.type == "cpu":
+            moved = tensor.detach().to(device)
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            torch.utils.swap_tensors(tensor, torch.nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved)
+
+
 def _gloo(store, rank, size, timeout):
     return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
+def nothing(*args, **kwargs):
+    return None
+
+
+class Stream:
+    """All work is done at once, so there is never anything to wait for."""
+
+    __init__ = wait_stream = wait_event = synchronize = nothing
+
+    def record_event(self):
+        return torch.cpu.Event()
+
+
 def _device_module(module):
     """What torch and the trainer ask of `torch.npu`."""
-
-    def nothing(*args, **kwargs):
-        return None
-
-    stream = SimpleNamespace(wait_stream=nothing, wait_event=nothing, record_event=torch.cpu.Event, synchronize=nothing)
     module.__dict__.update(
         dict.fromkeys(["manual_seed", "manual_seed_all", "empty_cache", "synchronize"], nothing),
         reset_peak_memory_stats=nothing,
@@ -112,8 +130,8 @@ def _device_module(module):
         _is_in_bad_fork=lambda: False,
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         max_memory_allocated=lambda device: 2**20,
-        Stream=lambda *args, **kwargs: stream,
-        current_stream=lambda *args: stream,
+        Stream=Stream,
+        current_stream=Stream,
         stream=lambda _: nullcontext(),
         Event=torch.cpu.Event,
     )
@@ -134,6 +152,7 @@ def install(package):
     for op in AUTOCAST:
         kernels.impl(op, functools.partial(_autocast, op), "AutocastPrivateUse1")
     dist.Backend.register_backend("hccl", _gloo, devices=["npu", "cpu"])
+    _fsdp_init._move_states_to_device = _move_for_fsdp
     machine = host.simulated(os.environ["PRETEND_CHIP"], device_type="npu")
     package.calls = machine.__enter__()
     _alive.extend([kernels, others, machine])

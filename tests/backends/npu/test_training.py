@@ -7,8 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 
+import mhc
 from mhc.errors import UsageError
 from mhc.training import npu
 from mhc.training.hardware import choose_hardware
@@ -43,7 +45,8 @@ def run(tmp_path, chip, *arguments):
 
 
 def on_the_cpu(tmp_path):
-    jobs.job(tmp_path / "cpu", **SMALL, trainer__precision="bf16-mixed")
+    with mhc.use_backend("portable"):
+        jobs.job(tmp_path / "cpu", **SMALL, trainer__precision="bf16-mixed")
     return tmp_path / "cpu"
 
 
@@ -99,9 +102,10 @@ def test_devices_that_are_not_there_are_refused(devices):
 
 @pytest.mark.usefixtures("four_npus")
 def test_lightnings_own_choice_of_the_cpu_is_refused(monkeypatch):
+    # torch has no device type "npu" in this process.
     monkeypatch.setattr(npu.NPUAccelerator, "get_parallel_devices", staticmethod(lambda _: [torch.device("meta")]))
     trainer = Trainer(accelerator=npu.NPUAccelerator(), devices=1, logger=False, enable_checkpointing=False)
-    with pytest.raises(Exception, match="the NPU accelerator was given the device cpu"):
+    with pytest.raises(MisconfigurationException, match="the NPU accelerator was given the device cpu"):
         trainer.strategy.setup_environment()
 
 
