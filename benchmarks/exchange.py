@@ -13,7 +13,6 @@ import time
 
 import torch
 import torch.distributed as dist
-from torch.distributed.nn.functional import all_to_all_single
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mhc
@@ -46,6 +45,19 @@ class Traffic(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+class AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, rows, sent, received):
+        ctx.way_back = received, sent
+        arrived = rows.new_empty(sum(received), rows.shape[1])
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent)
+        return arrived
+
+    @staticmethod
+    def backward(ctx, grad):
+        return AllToAll.apply(grad, *ctx.way_back), None, None
+
+
 class PerSlotExperts(torch.nn.Module):
     """The usual exchange: a row goes out and comes back for each of a token's experts."""
 
@@ -59,10 +71,10 @@ class PerSlotExperts(torch.nn.Module):
         counts = torch.empty_like(out.counts)
         dist.all_to_all_single(counts, out.counts)
         sent, received = (n.view(ranks, -1).sum(1).tolist() for n in (out.counts, counts))
-        rows = all_to_all_single(x.new_empty(sum(received), x.shape[1]), out.rows, received, sent)
+        rows = AllToAll.apply(out.rows, sent, received)
         ids = torch.arange(len(down), device=x.device).repeat(ranks).repeat_interleave(counts, output_size=len(rows))
         rows = mhc.ops.routed_swiglu(rows, ids[:, None], rows.new_ones(len(rows), 1), gate_up, down)
-        rows = all_to_all_single(torch.empty_like(out.rows), rows, sent, received)
+        rows = AllToAll.apply(rows, received, sent)
         return mhc.ops.combine(rows, out.dest, weights)
 
 

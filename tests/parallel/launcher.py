@@ -71,7 +71,6 @@ def _run(rank, ranks, jobs, folder):
     for index, (name, job) in enumerate(jobs.items()):
         try:
             torch.save(job(), folder / f"{index}-{rank}.pt")
-            open("/tmp/par_cpu.log", "a").write(f"{ranks} {rank} {name} {time.process_time():.1f}\n")  # TEMP
         except Exception:
             (folder / f"{rank}.txt").write_text(f"rank {rank}, in {name}:\n{traceback.format_exc()}")
             raise
