@@ -61,10 +61,12 @@ class LanguageModel(LightningModule):
         self.progress = Progress()
         self.result = StepResult()
 
-    def configure_model(self) -> None:
+    def setup(self, stage: str) -> None:
+        """Built here, in fp32 on the CPU, a seed's weights are the same for any devices and precision."""
         torch.manual_seed(self.config["seed"])
-        with torch.device("cpu"):  # One seed then gives the same weights on any devices.
-            self.model = Transformer(**self.model_config)
+        self.model = Transformer(**self.model_config)
+
+    def configure_model(self) -> None:
         if self.trainer.world_size > 1:
             from mhc.parallel import shard_model
 

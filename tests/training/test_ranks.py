@@ -23,7 +23,6 @@ from tests.training.jobs import column, tensors
 from tests.training.rank_jobs import PARITY, Skew
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.xdist_group("training-ranks")
 
 
 @contextmanager
@@ -165,6 +164,7 @@ def signal_a_rank(run, launched, number):
 TWO_DEVICES = ("trainer.devices=2", "parallel.experts=2")
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_its_job_and_the_sweep_goes_on(tmp_path, launched, capfd):
     sweep = tmp_path / "sweep"
     signal_a_rank(sweep / "0", launched, signal.SIGKILL)

@@ -102,7 +102,8 @@ def test_other_precisions_follow_fp32(tmp_path, precision):
 def test_rows_can_be_thinned_and_sent_to_tensorboard(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     run = tmp_path / "run"
-    job(run, tensorboard=True, trainer__log_every_n_steps=3, trainer__max_steps=7, trainer__val_check_interval=4)
+    steps = {"trainer__max_steps": 7, "trainer__log_every_n_steps": 3, "trainer__val_check_interval": 4}
+    job(run, tensorboard=True, health__every=0, **steps)
     assert column(run, "step") == [3, 4, 6, 7]
     log = events.EventAccumulator(str(run / "tensorboard")).Reload()
     for name in ("loss", "val_loss"):
