@@ -5,6 +5,7 @@ python benchmarks/study.py runs/study
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from matplotlib.lines import Line2D
@@ -17,20 +18,18 @@ from mhc.errors import UsageError
 from mhc.files import written_whole
 
 ORDER = ("residual", "hc", "mhc", "identity", "lite")
-PANELS = (
-    Panel("Forward gain through depth", "sublayer", through_depth("composite_gain_forward"), log=True),
-    Panel("Forward gain over training", "tokens", over_training("composite_gain_forward"), log=True),
-    Panel("Backward gain over training", "tokens", over_training("composite_gain_backward"), log=True),
-)
+GAIN = "composite_gain_forward"
 
 
 def write_figure(arms: list[Arm], path: Path) -> None:
     figure = plots.new_figure(10, 3.1)
     figure.set_layout_engine("constrained")
-    panels = figure.subplots(1, len(PANELS))
-    for axes, panel in zip(panels, PANELS, strict=True):
-        plots.draw(axes, arms, panel)
-    panels[0].set_ylabel("composite gain of H_res")
+    left, middle, right = figure.subplots(1, 3)
+    plots.draw(left, arms, Panel("Through depth, at the last step", "sublayer", through_depth(GAIN), log=True))
+    plots.draw(middle, arms, Panel("Over training", "tokens", over_training(GAIN), log=True))
+    others = [replace(arm, runs=[]) if arm.settings["model.connection"] == "hc" else arm for arm in arms]
+    plots.draw(right, others, Panel("Over training, without hc", "tokens", over_training(GAIN), log=True))
+    left.set_ylabel("composite forward gain")
     lines = [Line2D([], [], **plots.line_style(index)) for index in range(len(arms))]
     labels = [arm.label.replace("$", r"\$") for arm in arms]
     figure.legend(lines, labels, loc="outside lower center", ncols=len(arms), frameon=False)

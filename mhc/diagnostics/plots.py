@@ -16,7 +16,7 @@ Curve = Callable[[Run], np.ndarray]  # [3, points]: the step or depth by which r
 
 # Okabe and Ito's colours, which stay distinct to the colour-blind.
 COLOURS = ("#555555", "#d55e00", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9")
-# Arms often coincide, as at a gain of 1. Dashes let the lower ones show.
+# Arms often coincide, as at a gain of 1. Dashes, and a wide first line, let the lower ones show.
 LINES = ("-", "-", "-", (0, (4, 4)), (0, (1, 3)))
 MOST_POINTS = 150
 
@@ -35,7 +35,7 @@ def colour(index: int) -> str:
 
 
 def line_style(index: int) -> dict[str, Any]:
-    return {"color": colour(index), "linestyle": LINES[index % len(LINES)], "linewidth": 1.6}
+    return {"color": colour(index), "linestyle": LINES[index % len(LINES)], "linewidth": 1.6 if index else 3}
 
 
 def over_training(key: str, along: str = "tokens") -> Curve:
@@ -82,6 +82,8 @@ def draw(axes: Any, arms: Sequence[Arm], panel: Panel) -> None:
     for index, arm in enumerate(arms):
         for x, y in _aligned([panel.curve(run) for run in arm.finished]):
             axes.fill_between(x, y.min(0), y.max(0), color=colour(index), alpha=0.18, linewidth=0)
+            if len(x) == 1:  # A band of one point has no width.
+                axes.vlines(x, y.min(), y.max(), color=colour(index), alpha=0.4)
             axes.plot(x, y.mean(0), marker="o" if len(x) == 1 else "", **line_style(index))
         for run in (run for run in arm.runs if run.summary is None):
             for x, y in _aligned([panel.curve(run)]):

@@ -96,8 +96,8 @@ def _table(table: tables.Table, arms: Sequence[Arm], text_columns: int = 1) -> s
     rows = []
     for number, row in enumerate(table):
         tag, texts = "td" if number else "th", [swatches.get(row[0], "") + escape(row[0]), *map(escape, row[1:])]
-        kinds = ["text" if column < text_columns else "number" for column in range(len(row))]
-        cells = (f'<{tag} class="{kind}">{text}</{tag}>' for kind, text in zip(kinds, texts, strict=True))
+        cells = [f'<{tag} class="text">{text}</{tag}>' for text in texts[:text_columns]]
+        cells += [f"<{tag}>{text.replace(' (', '<br>(')}</{tag}>" for text in texts[text_columns:]]
         rows.append(f"<tr>{''.join(cells)}</tr>\n")
     return f'<div class="scroll"><table class="data">{"".join(rows)}</table></div>'
 

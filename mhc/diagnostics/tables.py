@@ -95,6 +95,8 @@ def mean_and_range(values: Iterable[float]) -> str:
 
 
 def short(value: float) -> str:
+    if 0.9 < value < 1.1:  # Gains and cosines matter by how far they are from 1.
+        return f"{value:.4g}"
     return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
