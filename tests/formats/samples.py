@@ -10,11 +10,13 @@ SMALL = {"vocab_size": 257, "dim": 16, "layers": 1, "heads": 2, "hidden_dim": 8,
 def scrambled(**options):
     """A model far from its start, where every coefficient depends on the token and the bias changes the routing."""
     model = Transformer(**SMALL | {"init_std": 0.3} | options).eval()
+    # Unconstrained coefficients far from their start cancel the streams, and fp32 itself then errs by 1e-4.
+    reach = 0.1 if model.config["connection"] == "hc" else 1
     for name, tensor in model.state_dict().items():
         if name.endswith(".scale"):
-            tensor.uniform_(0.5, 1)
+            tensor.uniform_(0.5 * reach, reach)
         elif name.endswith(".bias") and "router" not in name:
-            tensor.normal_(std=0.7)
+            tensor.lerp_(0.7 * torch.randn_like(tensor), reach)
         elif tensor.is_floating_point():
             tensor.add_(0.1 * torch.randn_like(tensor))
     return model

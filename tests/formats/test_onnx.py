@@ -103,6 +103,7 @@ def assert_experts_are_sparse(graph):
     assert (len(rows), sum(rows)) == (2 * 4, 2 * 2 * 30)
 
 
+@pytest.mark.filterwarnings("ignore:.*shares the same shape constraints")
 def test_the_write_step_alone_is_an_outer_product():
     class Write(nn.Module):
         def forward(self, x, y, post, res):
