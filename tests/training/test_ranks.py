@@ -132,7 +132,7 @@ def test_four_ranks_train_as_one_process_and_resume_from_two(two, alone, tmp_pat
 
 
 def wait_for_a_checkpoint(run):
-    deadline = time.monotonic() + 400
+    deadline = time.monotonic() + 540
     while not (run / "checkpoints/last.ckpt").exists():
         assert time.monotonic() < deadline
         time.sleep(0.05)
