@@ -35,7 +35,7 @@ def dispatch(
     by_slot = quant in LARGEST_CODE and scale is not None and len(scale) > 1
     sources, shape = tokens * top_k if by_slot else tokens, tile(dim)
     tensors = x, plan.dest, expert_idx if by_slot else None, scale, offset, rows, scales
-    settings = {"QUANT": quant, "LARGEST": LARGEST_CODE.get(quant), "TOP_K": top_k, "fma": False}
+    settings = {"QUANT": quant, "LARGEST": LARGEST_CODE.get(quant), "TOP_K": top_k, "enable_fp_fusion": False}
     launch(dispatch_kernel, row_blocks(sources, shape), *tensors, sources, dim, bins.start, **settings, **shape)
     clear_unowned(rows, plan.order, scales)
     return rows.view(CODE_DTYPES[quant]) if coded else rows, scales, plan
