@@ -9,12 +9,11 @@ from types import ModuleType
 
 import torch
 
-import mhc
 from mhc.backends import choice, portable, selfcheck
 from mhc.backends.interface import OPS, Bins, Call, UnavailableError
 from mhc.files import cache_dir
 
-PACKAGES = ("torch", "triton", "torch-npu", "lightning", "hydra-core", "transformers")
+PACKAGES = ("mhc-moe", "torch", "triton", "torch-npu", "lightning", "hydra-core", "transformers")
 TURNS = 5
 
 
@@ -31,7 +30,7 @@ class Finding:
 
 def examine() -> bool:
     """Print the findings, and return whether every kernel that loads agrees with the portable path."""
-    print(f"mhc {mhc.__version__}, Python {platform.python_version()}, {platform.platform()}")
+    print(f"Python {platform.python_version()}, {platform.platform()}")
     print(", ".join(f"{name} {_version(name)}" for name in PACKAGES))
     print(f"cache: {cache_dir()}")
     if choice.requested() != "auto":
