@@ -1,7 +1,6 @@
 """The Hydra program behind `python train.py` and `mhc train`."""
 
 import argparse
-import os
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -78,7 +77,8 @@ def _settings(config: DictConfig) -> Config:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     job = HydraConfig.get()
     if job.mode == RunMode.MULTIRUN or job.run.dir != ".":
-        settings["run_dir"] = os.path.relpath(job.runtime.output_dir)
+        folder, here = Path(job.runtime.output_dir), Path.cwd()
+        settings["run_dir"] = str(folder.relative_to(here) if folder.is_relative_to(here) else folder)
     return settings
 
 
