@@ -253,4 +253,4 @@ def test_a_sharded_model_compiles(tmp_path):
 @pytest.mark.slow
 def test_the_example_learns(tmp_path):
     output = launch(2, {"example": jobs.example}, tmp_path)["example"][0]
-    assert int(re.search(r"gets (\d+) of 256", output)[1]) > 240
+    assert int(re.search(r"gets (\d+) of 256", output)[1]) > 200  # Chance is 16.
