@@ -44,7 +44,9 @@ def op(name: str, port_in: int = -1, port_out: int = -1) -> Callable[[Callable[.
         def run(*args: Any) -> Any:
             with full_precision(args[0].device):
                 results = function(*_contiguous(args, port_in))
-            return _contiguous(results, port_out) if isinstance(results, tuple) else results.contiguous()
+            if isinstance(results, Tensor):
+                return _own(results.contiguous())
+            return tuple(map(_own, _contiguous(results, port_out)))
 
         return torch.library.custom_op(f"mhc::{name}.{OVERLOAD}", run, mutates_args=())
 
@@ -53,6 +55,11 @@ def op(name: str, port_in: int = -1, port_out: int = -1) -> Callable[[Callable[.
 
 def _contiguous(values: tuple[Any, ...], but: int) -> tuple[Any, ...]:
     return tuple(v.contiguous() if isinstance(v, Tensor) and i != but else v for i, v in enumerate(values))
+
+
+def _own(result: Tensor) -> Tensor:
+    """Autograd forbids changing a result in place if it is a view, even of a temporary."""
+    return result.detach() if result._is_view() else result
 
 
 def like(*tensors: Tensor) -> tuple[Tensor, ...]:

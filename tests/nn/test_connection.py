@@ -121,6 +121,16 @@ def test_further_arguments_go_to_the_branch():
     assert torch.equal(mhc.HyperSequential(layer)(x, 2.0, shift=1.0), layer.write(state, 2 * h + 1))
 
 
+def test_results_may_be_changed_in_place(on_cpu):
+    layer, x = randomised(mhc.HyperConnection(8)), torch.randn(3, 4, 8)
+
+    def run(double):
+        h, state = layer.read(x)
+        return forward_backward(lambda: double(layer.write(state, double(h))), parameters=layer.parameters())
+
+    assert_near(run(lambda t: t.mul_(2)), run(lambda t: t * 2), 1e-6)
+
+
 def test_a_state_may_be_written_twice_and_read_directly(on_cpu):
     layer, x = randomised(mhc.HyperConnection(8)), torch.randn(3, 4, 8)
 
