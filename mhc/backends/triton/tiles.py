@@ -39,7 +39,7 @@ def all_tiles(rows: int, dim: int, shape: dict[str, int]) -> tuple[int]:
     return (ceil_div(rows, shape["BT"]) * ceil_div(dim, shape["BD"]),)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **settings: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: Any, **settings: Any) -> None:
     """Run on `first`'s device, which need not be the current one. An empty grid runs nothing."""
     settings.setdefault("enable_fp_fusion", True)  # Triton warns that its default will change.
     if all(grid):
