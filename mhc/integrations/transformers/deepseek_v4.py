@@ -30,7 +30,7 @@ def fuse_hyper_connections(model: Any) -> Any:
         )
     layer_class = versions.find("models.deepseek_v4.modeling_deepseek_v4", "DeepseekV4DecoderLayer")
     their_class = versions.find("models.deepseek_v4.modeling_deepseek_v4", "DeepseekV4HyperConnection")
-    swaps = []
+    swaps: list[tuple[nn.Module, str, HyperConnection]] = []
     for index, layer in enumerate(module for module in inner.modules() if isinstance(module, layer_class)):
         if (children := {name for name, _ in layer.named_children()}) != {*PARTS, *CONNECTIONS}:
             raise versions.moved(f"{type(layer).__name__} has the parts {sorted(children)}")

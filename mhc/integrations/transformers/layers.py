@@ -28,7 +28,7 @@ def check_replaceable(layer: nn.Module) -> None:
         raise UsageError(f"something has replaced the forward of this {type(layer).__name__}: apply mhc before it")
 
 
-def replace_forward(layer: nn.Module, forward: Forward) -> None:
+def replace_forward(layer: Any, forward: Forward) -> None:
     """Move the layer to a subclass of the same name.
 
     transformers puts gradient checkpointing round a class's forward, and finds layers by class and class name.

@@ -91,7 +91,8 @@ def connect(base: Any, settings: dict[str, Any]) -> list[HyperConnection]:
     structure, dim = structure_of(base), base.config.hidden_size
     if missing := [name for name in (structure.layers, structure.final_norm) if not hasattr(base, name)]:
         raise versions.moved(f"{type(base).__name__} has no {' or '.join(missing)}")
-    stack, connections = getattr(base, structure.layers), []
+    stack = getattr(base, structure.layers)
+    connections: list[HyperConnection] = []
     for layer in stack:
         layers.check_replaceable(layer)
         parts = {*structure.norms, structure.attention, "mlp"}
