@@ -55,7 +55,8 @@ def _backward_tile(x: Tensor, rows: int) -> dict[str, int]:
     n, padded = x.shape[1], power_of_two(x.shape[1])
     shape = {"N": n, "NP": padded, "ROWS": rows, "BR": _row_tile(rows), "BT": 16, "num_warps": 8}
     columns = COLUMNS // 2 if _ieee(x) else COLUMNS
-    return {**shape, "BD": max(columns // padded, 16), "STAGES": 3 if rows <= shape["BR"] else 1}
+    stages = 3 if rows < shape["BR"] else 2 if rows == shape["BR"] else 1  # With a full tile of rows, 3 spill.
+    return {**shape, "BD": max(columns // padded, 16), "STAGES": stages}
 
 
 def _row_tile(rows: int) -> int:

@@ -59,5 +59,5 @@ def _tile(x: Tensor, weight: Tensor, mixing: Mixing) -> dict[str, Any]:
     shape, shares = matrix_tile(x.shape[1]), 1
     if mixing.kind == "lite":
         shares = power_of_two(len(weight) - 2 * shape["N"])
-        shape["BT"] = min(shape["BT"], max(2048 // (shares * shape["NP"]), 1))
+        shape["BT"] = min(shape["BT"], max(1024 // (shares * shape["NP"]), 1))
     return {**shape, "KIND": mixing.kind, "ROWS": len(weight), "SHARES": shares}
