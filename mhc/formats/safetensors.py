@@ -17,7 +17,8 @@ SHARD_BYTES = 2 * 2**30
 def write_safetensors(folder: Path, tensors: Mapping[str, Tensor], *, shard_bytes: int | None = None) -> None:
     """Write into an existing folder. The caller makes the write atomic."""
     sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
-    shards, weight_map = in_shards(sizes, shard_bytes or SHARD_BYTES), {}
+    shards = in_shards(sizes, shard_bytes or SHARD_BYTES)
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, start=1):
         file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         _save(folder / file, {name: tensors[name].cpu().contiguous() for name in names})

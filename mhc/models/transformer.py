@@ -128,7 +128,7 @@ class Transformer(nn.Module):
         self.embedding = nn.Embedding(vocab_size, dim)
         branches: list[nn.Module] = []
         for layer in range(layers):
-            hashed = {"select": HashTable(vocab_size, seed=layer)} if layer < hash_layers else {}
+            hashed: dict[str, Any] = {"select": HashTable(vocab_size, seed=layer)} if layer < hash_layers else {}
             branches += [AttentionBranch(dim, heads), MoEBranch(MoE(dim, **moe | hashed))]
         self.sublayers: ResidualSequential | HyperSequential
         if connection == "residual":
@@ -157,7 +157,7 @@ class Transformer(nn.Module):
         with torch.no_grad():
             for name, weight in self.named_parameters():
                 if name.endswith((".out.weight", ".down")):
-                    weight /= (2 * self.config["layers"]) ** 0.5
+                    weight.div_((2 * self.config["layers"]) ** 0.5)
 
     def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
         """With a `cache`, ids are the tokens that follow those it holds."""

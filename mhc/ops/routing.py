@@ -164,7 +164,8 @@ def dispatch_op(
         else:
             values = rows - offset
         rows = torch.where((plan.order[:, None] >= 0) & (scale != 0), values / scale, 0).to(x.dtype)
-    return rows, x.new_empty(0, dtype=compute_dtype(x.dtype)) if scales is None else scales, *plan
+    scales = x.new_empty(0, dtype=compute_dtype(x.dtype)) if scales is None else scales
+    return rows, scales, plan.dest, plan.order, plan.counts
 
 
 @dispatch_op.register_fake

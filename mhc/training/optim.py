@@ -49,7 +49,7 @@ def hidden_matrices(model: Transformer) -> list[Tensor]:
     return [
         weight
         for sublayer in model.sublayers
-        for module in sublayer.branch.modules()
+        for module in sublayer.get_submodule("branch").modules()
         if not isinstance(module, Router | nn.Embedding)
         for weight in module.parameters(recurse=False)
         if weight.ndim >= 2

@@ -72,10 +72,11 @@ def _build_trainer(config: Config, hardware: Hardware, callbacks: list[Callback]
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.INFO if config["trainer"].get("profiler") else logging.WARNING)
     extras = {name: value for name, value in config["trainer"].items() if name in TRAINER_EXTRAS}
+    extras.setdefault("enable_model_summary", False)
     try:
         trainer = Trainer(
             **hardware.trainer_arguments(),
-            **{"enable_model_summary": False} | extras,
+            **extras,
             max_steps=config["trainer"]["max_steps"],
             callbacks=callbacks,
             # The callbacks and the data module do these.
