@@ -11,6 +11,7 @@ from peers import V4Connection, qwen3_moe, randomised
 from torch import Tensor, nn
 
 import mhc
+from mhc.ops.experts import multiplier
 
 STREAMS = 4
 
@@ -125,6 +126,22 @@ def products_alone(moe: mhc.MoE, x: Tensor) -> tuple[Work, int]:
     return lambda: [torch.mm(a, b, out=out) for a, b, out in products], flops
 
 
+def our_products_alone(moe: mhc.MoE, x: Tensor) -> Work:
+    """The same products on the back end that the layer uses, which may be faster than `torch.mm`."""
+    counts = moe.router(x).expert_idx.flatten().bincount(minlength=moe.router.num_experts).int()
+    weights = moe.experts.gate_up.detach(), moe.experts.down.detach()
+    sides = [[torch.randn(int(counts.sum()), width).to(x) for width in weight.shape[1:]] for weight in weights]
+
+    def work() -> None:
+        for weight, (dout, rows) in zip(weights, sides, strict=True):
+            backend = multiplier("auto", rows, weight)
+            backend.grouped_mm(rows, weight.mT, counts)
+            backend.grouped_mm(dout, weight, counts)
+            backend.grouped_mm_weight(dout, rows, counts)
+
+    return work
+
+
 def moe(bench: Bench) -> Iterator[Figure]:
     for dim, experts, top_k in [(512, 64, 8), (256, 8, 2)]:
         ours, x = bench.moe(dim, experts, top_k), bench.randn(1, bench.tokens, dim)
@@ -132,7 +149,8 @@ def moe(bench: Bench) -> Iterator[Figure]:
         rivals = {
             "ours": forward_backward(ours, x, mhc.aux_loss),
             "eager peer": forward_backward(qwen3_moe(ours, "grouped_mm").to(x), x),
-            "products alone": products,
+            "torch.mm products": products,
+            "our products alone": our_products_alone(ours, x),
         }
         seconds = bench.time(rivals)
         yield Figure(f"int8 MoE, top {top_k} of {experts}", seconds, bench.of_flop_rate(flops, seconds["ours"]))

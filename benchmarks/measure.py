@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
+import mhc
+
 Work = Callable[[], object]
 
 
@@ -60,7 +62,9 @@ def bandwidth(device: torch.device) -> float:
 
 @functools.cache
 def flop_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s in one large matrix product."""
-    size = 2048 if device.type == "cpu" else 8192
+    """FLOP/s in one large matrix product, by PyTorch or by our own kernel, whichever is faster."""
+    size = 1536 if device.type == "cpu" else 8192
     a, b, out = torch.randn(3, size, size, device=device, dtype=dtype)
-    return 2 * size**3 / best_seconds({"mm": lambda: torch.mm(a, b, out=out)}, device, turns=5)["mm"]
+    counts = torch.tensor([size], device=device)
+    rivals = {"torch": lambda: torch.mm(a, b, out=out), "ours": lambda: mhc.ops.grouped_linear(a, b[None], counts)}
+    return 2 * size**3 / min(best_seconds(rivals, device, turns=7).values())

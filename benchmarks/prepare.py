@@ -76,9 +76,7 @@ def in_new_process(function: Any, *arguments: Any) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
-    parser.add_argument(
-        "--formats", nargs="+", default=["txt"], choices=["txt", "jsonl", "jsonl.gz", "parquet"]
-    )
+    parser.add_argument("--formats", nargs="+", default=["txt"], choices=["txt", "jsonl", "jsonl.gz", "parquet"])
     parser.add_argument("--tokenizer", default="bytes")
     parser.add_argument("--folder", help="where to put the temporary files; choose one that is on a disk")
     args = parser.parse_args()

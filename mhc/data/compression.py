@@ -75,9 +75,7 @@ def _decompressed(path: Path, file: BufferedReader, compression: str) -> Iterato
                 yield bytes(pending[:BLOCK_BYTES])
                 del pending[:BLOCK_BYTES]
     if frame:
-        raise UsageError(
-            f"{path} is cut off: the {compression} archive is truncated. Download or copy it again"
-        )
+        raise UsageError(f"{path} is cut off: the {compression} archive is truncated. Download or copy it again")
     if pending:
         yield bytes(pending)
 

@@ -139,9 +139,7 @@ def _ids(files: Iterable[tuple[Path, Progress]], bound: int) -> Iterator[Block]:
             yield ids, int(index == 0)
 
 
-def _documents(
-    files: Iterable[tuple[Path, Progress]], field: str, codec: str | None
-) -> Iterator[Iterable[str]]:
+def _documents(files: Iterable[tuple[Path, Progress]], field: str, codec: str | None) -> Iterator[Iterable[str]]:
     """Each document as its chunks: a record of a file of records, or a whole text file."""
     plain, with_records = None, False
     for file, advance in files:

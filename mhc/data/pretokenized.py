@@ -23,9 +23,7 @@ def read_ids(path: Path, vocab_size: int, progress: Progress) -> Iterator[np.nda
     count = 0
     for block in chain([head if promised is None else head[_HEADER_BYTES:]], blocks):
         if len(block) % dtype.itemsize:
-            raise UsageError(
-                f"{path} ends inside a {dtype.name} token id: it is cut off, or not a token file"
-            )
+            raise UsageError(f"{path} ends inside a {dtype.name} token id: it is cut off, or not a token file")
         ids = np.frombuffer(block, dtype)
         if not len(ids):
             continue
@@ -59,9 +57,7 @@ def _layout(path: Path, head: bytes) -> tuple[np.dtype, int | None]:
             f"token files are {' or '.join(map(str, _LLMC_DTYPES))}"
         )
     if re.match(rb"PK\x03\x04|\x93NUMPY|\x1f\x8b\x08[\x00\x08]|\x28\xb5\x2f\xfd", head):
-        raise UsageError(
-            f"{path} is an archive, a checkpoint or a NumPy file, not bare ids; unpack it or leave it out"
-        )
+        raise UsageError(f"{path} is an archive, a checkpoint or a NumPy file, not bare ids; unpack it or leave it out")
     if re.fullmatch(rb"[\t\n\r -~]{100,}", head):
         raise UsageError(f"{path} holds text, not token ids; give it a name that does not end in .bin")
     halves = np.frombuffer(head, "<u2", len(head) // 2)

@@ -15,9 +15,7 @@ from mhc.files import cache_dir
 MAX_RECORD_CHARS = 16_000_000
 MAX_NESTING = 100
 
-_TOO_LONG = (
-    f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters; split it, or save it as text"
-)
+_TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters; split it, or save it as text"
 _TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels; flatten it"
 # Between records: white space (RFC 7464's separator too), commas, joined files' BOMs, DOS's end mark.
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
@@ -135,9 +133,7 @@ def _parse(buffer: str, start: int, ended: bool) -> tuple[Any, int] | None:
         if buffer.startswith("\n", error.pos) and "control" in reason:
             reason = "the line ends inside a string"
         near = buffer[max(error.pos - 30, start) : error.pos + 30]
-        raise _BadRecord(
-            f"the record is not valid JSON ({reason}, near {near!r}); mend or remove it"
-        ) from None
+        raise _BadRecord(f"the record is not valid JSON ({reason}, near {near!r}); mend or remove it") from None
     if end - start > MAX_RECORD_CHARS:
         raise _BadRecord(_TOO_LONG)
     return value, end
@@ -152,9 +148,7 @@ def _json_text(record: Any, field: str) -> str:
     else:
         raise _BadRecord(_TOO_DEEP)
     if not isinstance(record, tuple):
-        raise _BadRecord(
-            f'found {_KINDS[type(record)]}, where a record such as {{"{field}": "..."}} should be'
-        )
+        raise _BadRecord(f'found {_KINDS[type(record)]}, where a record such as {{"{field}": "..."}} should be')
     text = _checked_text(record[_find_field([name for name, _ in record], field)][1], field)
     try:
         text.encode()
@@ -184,7 +178,5 @@ def _find_field(names: Sequence[str], field: str) -> int:
 def _checked_text(value: Any, field: str) -> str:
     if not isinstance(value, str):
         kind = _KINDS.get(type(value), f"a {type(value).__name__}")
-        raise _BadRecord(
-            f"the field {field!r} is {kind}, not a string; mend the record, or set data.text_field"
-        )
+        raise _BadRecord(f"the field {field!r} is {kind}, not a string; mend the record, or set data.text_field")
     return value

@@ -57,14 +57,10 @@ def read_text(path: Path, encoding: str | None, progress: Progress) -> Iterator[
             chunk = line_ends.decode(decoder.decode(block, not block), not block)
         except UnicodeDecodeError as error:
             line += line_ends.decode(error.object[: error.start].decode(codec, "replace"), True).count("\n")
-            raise _undecodable(
-                f"{path}, line {line}", error, codec, marked=head.startswith(tuple(_MARKS))
-            ) from error
+            raise _undecodable(f"{path}, line {line}", error, codec, marked=head.startswith(tuple(_MARKS))) from error
         if (nul := chunk.find("\0")) >= 0:
             line += chunk.count("\n", 0, nul)
-            raise UsageError(
-                f"{path}, line {line}: a NUL byte, so the file is binary or damaged; mend or remove it"
-            )
+            raise UsageError(f"{path}, line {line}: a NUL byte, so the file is binary or damaged; mend or remove it")
         line += chunk.count("\n")
         if chunk := chunk if begun else chunk.lstrip("\ufeff"):
             begun = True
@@ -83,9 +79,7 @@ def _choose_codec(path: Path, sample: bytes, encoding: str | None) -> str:
     if codec is None and encoding in ("utf-16", "utf-32"):
         codec = f"{encoding}-le"
     if codec is None and encoding and not encoding.startswith("utf") and _is_utf8_beyond_ascii(path):
-        warnings.warn(
-            f"{path} is valid UTF-8, and is read as such in spite of data.encoding={encoding}", stacklevel=2
-        )
+        warnings.warn(f"{path} is valid UTF-8, and is read as such in spite of data.encoding={encoding}", stacklevel=2)
         codec = "utf-8"
     codec = codec or encoding or "utf-8"
     if len(_CONTROL.findall(text := sample.decode(codec, "replace"))) > len(text) / 25:

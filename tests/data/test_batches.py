@@ -13,9 +13,7 @@ TOKENS = np.arange(100_001, dtype=np.uint32)
 
 
 def starts(seed=0, step=0, batch_size=8, seq_len=10, tokens=TOKENS, **options):
-    inputs, _ = training_batch(
-        tokens, seed=seed, step=step, batch_size=batch_size, seq_len=seq_len, **options
-    )
+    inputs, _ = training_batch(tokens, seed=seed, step=step, batch_size=batch_size, seq_len=seq_len, **options)
     return inputs[:, 0].tolist()
 
 

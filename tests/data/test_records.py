@@ -46,9 +46,7 @@ def test_records_are_found_under_any_usual_name(write, read, name):
     assert read(write(name, PLAIN)) == TEXTS
 
 
-@pytest.mark.parametrize(
-    ("name", "content"), [("a.txt", PLAIN), ("a", '{"body": "x"}\n'), ("a.csv", "id,text\n1,x\n")]
-)
+@pytest.mark.parametrize(("name", "content"), [("a.txt", PLAIN), ("a", '{"body": "x"}\n'), ("a.csv", "id,text\n1,x\n")])
 def test_records_read_as_plain_text_are_pointed_out(write, read, name, content):
     with pytest.warns(UserWarning, match="read as plain text"):
         assert read(write(name, content)) == [content]

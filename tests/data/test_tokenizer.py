@@ -43,9 +43,7 @@ def test_records_get_the_librarys_ids_and_its_end_token(write, prepare, tokenize
 @pytest.mark.filterwarnings("ignore:the tokenizer")
 @pytest.mark.parametrize("name", END_TOKENS)
 @pytest.mark.parametrize("spaces", [True, False])
-def test_a_long_document_gets_the_ids_of_the_whole(
-    write, prepare, tokenizer_files, prose, monkeypatch, name, spaces
-):
+def test_a_long_document_gets_the_ids_of_the_whole(write, prepare, tokenizer_files, prose, monkeypatch, name, spaces):
     monkeypatch.setattr("mhc.data.pieces.PIECE_CHARS", 500)
     monkeypatch.setattr("mhc.data.pieces._BATCH_CHARS", 3000)
     words = [*re.findall(r"\w+| +|\W" if spaces else r"\w+|\S", prose), END_TOKENS[name]]

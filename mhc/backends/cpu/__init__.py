@@ -1,7 +1,8 @@
 """Fused CPU kernels: C++ with vector types and OpenMP, built for the host on first use and cached."""
 
 from mhc.backends import interface
-from mhc.backends.cpu.experts import grouped_mm, grouped_mm_weight, swiglu, swiglu_backward
+from mhc.backends.cpu.experts import swiglu, swiglu_backward
+from mhc.backends.cpu.grouped import grouped_mm, grouped_mm_weight
 from mhc.backends.cpu.loader import DTYPES, library
 from mhc.backends.cpu.routing import combine, combine_backward, dispatch
 from mhc.backends.cpu.streams import (
@@ -53,4 +54,4 @@ def load(call: Call) -> None:
     if call.op in STREAM_OPS:
         library("streams", call.streams)
     else:
-        library("routing" if call.op in ("dispatch", "combine") else "experts")
+        library({"swiglu": "experts", "grouped_mm": "grouped"}.get(call.op, "routing"))

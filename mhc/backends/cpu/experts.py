@@ -1,10 +1,9 @@
-"""SwiGLU by `kernels/experts.cpp`. The products are PyTorch's, one for each expert, into huge pages."""
+"""SwiGLU: allocate the results and launch `kernels/experts.cpp`."""
 
 import math
 
 from torch import Tensor
 
-from mhc.backends import portable
 from mhc.backends.cpu.loader import launch, library, threads_for
 from mhc.backends.cpu.memory import empty
 
@@ -23,11 +22,3 @@ def swiglu_backward(grad: Tensor, pre: Tensor, weights: Tensor, limit: float | N
     results = empty(pre), empty(grad), empty(weights)
     launch(library("experts").swiglu_backward, *_settings(pre, limit), grad, pre, weights, *results)
     return results
-
-
-def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
-    return portable.grouped_mm(rows, matrices, counts, empty(rows, rows.shape[0], matrices.shape[2]))
-
-
-def grouped_mm_weight(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
-    return portable.grouped_mm_weight(left, right, counts, empty(left, len(counts), left.shape[1], right.shape[1]))

@@ -1,24 +1,93 @@
-"""Output tensors that are cheap to touch for the first time."""
+"""Memory for large outputs. Faulting in fresh pages can take longer than the kernel that fills them, so blocks are
+reused once their tensors are gone. PyTorch's allocator, and the C library's, are left as they are.
+"""
 
-import ctypes
+import contextlib
+import functools
+import math
 import mmap
+import os
+import threading
+import weakref
 
 import torch
 from torch import Tensor
 
-HUGE_PAGE = 2 << 20
-_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
-_libc = None if _ADVICE is None else ctypes.CDLL(None)
+from mhc.errors import UsageError
+
+MIB = 2**20
+# Each block's data starts at another offset, so that tensors read side by side do not share cache sets.
+STAGGER, STAGGERS = 4096 + 320, 16
+
+
+class Pool:
+    """Never idles more than `most_idle` bytes, nor grows past the most that was in use at once by over a quarter."""
+
+    def __init__(self, most_idle: int) -> None:
+        self.most_idle = most_idle
+        self.idle: dict[int, mmap.mmap] = {}  # by serial number, longest idle first
+        self.in_use = self.peak = self.made = 0
+        self.lock = threading.RLock()  # The garbage collector may give a block back in the middle of a call.
+
+    def take(self, nbytes: int) -> memoryview:
+        step = 2 ** (nbytes.bit_length() - 4)  # Sizes within an eighth of each other share blocks.
+        size = math.ceil(nbytes / step) * step + STAGGER * STAGGERS
+        with self.lock:
+            serial, block = self._reused(size) or self._new(size)
+            self.in_use += size
+            self.peak = max(self.peak, self.in_use)
+        start = serial % STAGGERS * STAGGER
+        view = memoryview(block)[start : start + nbytes]
+        weakref.finalize(view, self._give_back, serial, block).atexit = False
+        return view
+
+    def _reused(self, size: int) -> tuple[int, mmap.mmap] | None:
+        for serial, block in reversed(self.idle.copy().items()):  # The latest may still be in cache.
+            if len(block) == size and self.idle.pop(serial, None) is not None:
+                return serial, block
+        return None
+
+    def _new(self, size: int) -> tuple[int, mmap.mmap]:
+        needed = self.in_use + size
+        self._trim(max(self.peak, needed) * 5 // 4 - needed)
+        try:
+            block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise MemoryError(f"cannot allocate {size / MIB:,.0f} MiB for a tensor: {error.strerror}") from error
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            with contextlib.suppress(OSError):  # Only advice, which a kernel without huge pages refuses.
+                block.madvise(mmap.MADV_HUGEPAGE)
+        self.made += 1
+        return self.made, block
+
+    def _give_back(self, serial: int, block: mmap.mmap) -> None:
+        with self.lock:
+            self.in_use -= len(block)
+            self.idle[serial] = block
+            self._trim(self.most_idle)
+
+    def _trim(self, most: int) -> None:
+        idle = self.idle.copy()
+        excess = sum(map(len, idle.values())) - most
+        for serial, block in idle.items():
+            if excess <= 0:
+                return
+            self.idle.pop(serial, None)
+            excess -= len(block)
+
+
+@functools.cache
+def pool() -> Pool:
+    setting = os.environ.get("MHC_POOL_MB") or "1024"
+    if not setting.isdecimal():
+        raise UsageError(f"MHC_POOL_MB must be a whole number of MiB, or 0 for no pool, not {setting!r}")
+    return Pool(int(setting) * MIB)
 
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    """`like.new_empty`, of its shape by default, on huge pages if it is large.
-
-    Faulting in 4 KB pages can take longer than the kernel that fills them. The memory is still PyTorch's own.
-    """
-    tensor = like.new_empty(shape or like.shape, dtype=dtype)
-    if _libc is not None and tensor.nbytes >= 2 * HUGE_PAGE:
-        start = tensor.data_ptr() + -tensor.data_ptr() % HUGE_PAGE
-        size = (tensor.data_ptr() + tensor.nbytes - start) // HUGE_PAGE * HUGE_PAGE
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _ADVICE)  # Only advice: a refusal does no harm.
-    return tensor
+    """`like.new_empty`, of its shape by default, from the pool if it is large."""
+    shape, dtype = shape or like.shape, dtype or like.dtype
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < MIB or not pool().most_idle:
+        return like.new_empty(shape, dtype=dtype)
+    return torch.frombuffer(pool().take(nbytes), dtype=dtype).view(shape)

@@ -9,10 +9,10 @@ import torch
 
 import mhc
 from mhc import ops
-from mhc.backends import cpu, selfcheck
-from mhc.backends.cpu import loader
+from mhc.backends import cpu, portable, selfcheck
+from mhc.backends.cpu import grouped, loader
 from mhc.backends.interface import OPS, Bins, Call
-from tests.compare import forward_backward
+from tests.compare import assert_near, forward_backward
 
 
 @pytest.fixture(autouse=True)
@@ -75,3 +75,20 @@ def test_the_contract_holds_in_other_builds(flags):
     command = [sys.executable, "-m", "pytest", "-q", "tests/contract", __file__, "-k", "cpu"]
     done = subprocess.run(command, env=os.environ | {"CXXFLAGS": flags}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("own_kernel", [True, False])
+def test_products_across_the_edges_of_blocks(monkeypatch, threads, own_kernel):
+    torch.set_num_threads(threads)
+    monkeypatch.setattr(grouped, "blas_is_slow", lambda: own_kernel)
+    monkeypatch.delattr(*((portable, "grouped_mm") if own_kernel else (grouped, "library")))
+    counts = torch.tensor([0, 301, 1, 0, 17, 0])
+    rows, weight = torch.randn(322, 277), torch.randn(6, 530, 277)
+
+    def formula(rows, weight):
+        parts = [part @ matrix.T for part, matrix in zip(rows[:319].split(counts.tolist()), weight, strict=True)]
+        return torch.cat([*parts, rows.new_zeros(3, 530)])
+
+    got = forward_backward(lambda *inputs: ops.grouped_linear(*inputs, counts), rows, weight)
+    assert_near(got, forward_backward(formula, rows.double(), weight.double()), 1e-6)

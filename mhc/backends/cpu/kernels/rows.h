@@ -39,8 +39,12 @@ class Rows {
   bool in_place() const { return data && dtype == FP32 && dim == padded(dim); }
 
  public:
-  Rows(const void* data, Dtype dtype, int64_t dim, int64_t most)
-      : data((char*)data), dtype(dtype), dim(dim), scratch(most * padded(dim)) {}
+  // `spares`: whether any call will ask for spare rows.
+  Rows(const void* data, Dtype dtype, int64_t dim, int64_t most, bool spares = false)
+      : data((char*)data), dtype(dtype), dim(dim), scratch(in_place() && !spares ? 0 : most * padded(dim)) {}
+
+  // Where a row lies in the tensor itself. It may be past the end, and so is only for prefetching.
+  const char* address(int64_t row) const { return data + row * dim * item_size(dtype); }
 
   // Where to put `count` rows before `finish`. `spare` more may be written, and are thrown away.
   float* start(int64_t first, int64_t spare = 0) const {

@@ -34,6 +34,7 @@ extern "C" void read_streams(int64_t threads, int64_t tokens, int64_t dim, Dtype
                              const float* bias, const float* scale, void* h, float* post, float* res, float* z,
                              float* inv_rms) {
   const int64_t width = padded(dim), length = N * width, columns = round_up(rows, LANES);
+  const int64_t most = smaller(BLOCK, round_up(tokens, TILE)), item = item_size(dtype);
   Buffer<float> transposed(length * columns);
   in_parts(threads, N, [&](int64_t, int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; i++)
@@ -42,7 +43,7 @@ extern "C" void read_streams(int64_t threads, int64_t tokens, int64_t dim, Dtype
   });
 
   in_parts(threads, round_up(tokens, BLOCK) / BLOCK, [&](int64_t, int64_t begin, int64_t end) {
-    Rows xs(x, dtype, dim, BLOCK * N), hs(h, dtype, dim, 1);
+    Rows xs(x, dtype, dim, most * N, tokens % TILE), hs(h, dtype, dim, 1);
     Coefficients found({kind, rows, iters, eps, bias, scale}, false);
     Buffer<float> product(BLOCK * columns);
     for (int64_t first = begin * BLOCK; first < end * BLOCK; first += BLOCK) {
@@ -52,11 +53,11 @@ extern "C" void read_streams(int64_t threads, int64_t tokens, int64_t dim, Dtype
         inv_rms[first + t] = 1 / __builtin_sqrtf(dot(v + t * length, v + t * length, length) / (N * dim) + norm_eps);
 
       memset(product, 0, BLOCK * columns * sizeof(float));
-      const char* next = (const char*)x + (first + BLOCK) * N * dim * item_size(dtype);
       for (int64_t k = 0; k < length; k += DEPTH) {
-        Upcoming upcoming = {next + k * BLOCK * item_size(dtype), DEPTH * TILE * item_size(dtype)};
+        const Upcoming next = {xs.address((first + BLOCK) * N) + k * BLOCK * item,
+                               hs.address(first) + k * BLOCK * item / N, TILE * item, TILE * item / N};
         add_product(product, {v + k, length, 1}, transposed + k * columns, tiled, smaller(DEPTH, length - k), columns,
-                    upcoming);
+                    next);
       }
       for (int64_t t = 0; t < count; t++)
         for (int64_t r = 0; r < rows; r++) z[(first + t) * rows + r] = product[t * columns + r] * inv_rms[first + t];
@@ -71,7 +72,7 @@ extern "C" void read_streams(int64_t threads, int64_t tokens, int64_t dim, Dtype
         for (int64_t t = 0; t < lanes; t++) {
           const float* streams[N];
           point_at(streams, v + (group - first + t) * length, width);
-          mix<N, 1>(streams, pre + t * N, hs.start(group + t), width);
+          mix<N, 1>(streams, pre + t * N, hs.start(group + t), width, {(char*)v, (char*)v, 0, 0});
           hs.finish(group + t, 1);
         }
       }
@@ -90,8 +91,7 @@ static void streams_gradient(float* dx, const float* x, const float* dh, const f
   for (int64_t d = 0; d < width; d += PAIR) {
     for (int i = 0; i < N; i++, panels += rows * PAIR) {
       vec sums[TILE][2] = {};
-      next.fetch(d / PAIR * N + i);
-      accumulate(sums, dproduct, panels, PAIR, rows);
+      accumulate(sums, dproduct, panels, PAIR, rows, next);
       UNROLL for (int t = 0; t < TILE; t++) UNROLL for (int v = 0; v < 2; v++) {
         const int64_t at = d + v * LANES;
         sums[t][v] += factors[t].pre[i] * load(dh + t * width + at);
@@ -113,6 +113,7 @@ extern "C" void read_backward(int64_t threads, int64_t tokens, int64_t dim, Dtyp
                               float* dbias, float* dscale) {
   const int64_t width = padded(dim), length = N * width, columns = round_up(rows, LANES);
   const int64_t blocks = round_up(tokens, BLOCK) / BLOCK, parts = smaller(threads, blocks);
+  const int64_t most = smaller(BLOCK, round_up(tokens, TILE)), item = item_size(dtype);
   Buffer<float> panels(rows * length);
   for (int64_t r = 0; r < rows; r++)
     for (int64_t i = 0; i < N; i++)
@@ -123,8 +124,8 @@ extern "C" void read_backward(int64_t threads, int64_t tokens, int64_t dim, Dtyp
   Buffer<vec> bias_sums(parts * rows), scale_sums(parts * rows);
 
   in_parts(threads, blocks, [&](int64_t part, int64_t begin, int64_t end) {
-    Rows xs(x, dtype, dim, BLOCK * N), dmixeds(dmixed, dtype, dim, BLOCK * N), dhs(dh, dtype, dim, BLOCK);
-    Rows dxs(dx, dtype, dim, BLOCK * N);
+    Rows xs(x, dtype, dim, most * N, tokens % TILE), dmixeds(dmixed, dtype, dim, most * N, tokens % TILE);
+    Rows dxs(dx, dtype, dim, most * N, tokens % TILE), dhs(dh, dtype, dim, most, tokens % TILE);
     Coefficients found({kind, rows, iters, eps, bias, scale}, true);
     Buffer<float> dproduct(BLOCK * columns);
     Buffer<Factors> factors(BLOCK);
@@ -169,14 +170,15 @@ extern "C" void read_backward(int64_t threads, int64_t tokens, int64_t dim, Dtyp
         }
       }
 
-      const int64_t item = item_size(dtype), next = (first + BLOCK) * N * dim * item;
       add_product(weight_sums + part * length * columns, {v, 1, length}, dproduct, length, count, columns,
-                  {(const char*)x + next, BLOCK * TILE * item});
+                  {dxs.address(first * N), xs.address((first + BLOCK) * N), TILE * item, TILE * item});
       float* out = dxs.start(first * N, spare);
-      for (int64_t t = 0; t < count; t += TILE)
+      for (int64_t t = 0, step = TILE * PAIR * item / rows + 1; t < count; t += TILE) {
+        const int64_t ahead = first + BLOCK + t;
         streams_gradient(out + t * length, v + t * length, dhv + t * width, g + t * length, factors + t,
                          {dproduct + t * columns, columns, 1}, panels, rows, width,
-                         {(const char*)dmixed + next + t * N * dim * item, dmixed ? TILE * PAIR * item : 0});
+                         {(dmixed ? dmixeds : xs).address(ahead * N), dhs.address(ahead), step, step / N + 1});
+      }
       dxs.finish(first * N, count * N, spare);
     }
   });
@@ -212,7 +214,9 @@ extern "C" void write_streams(int64_t threads, int64_t tokens, int64_t dim, Dtyp
       in[N] = ys.read(t, 1);
       memcpy(factors, res + t * N * N, N * N * sizeof(float));
       memcpy(factors + N * N, post + t * N, N * sizeof(float));
-      mix<N + 1, N>(in, factors, outs.start(t * N), padded(dim));
+      const int64_t step = N * LANES * item_size(dtype) / 2;
+      mix<N + 1, N>(in, factors, outs.start(t * N), padded(dim),
+                    {xs.address((t + 1) * N), outs.address((t + 1) * N), step, step});
       outs.finish(t * N, N);
     }
   });
@@ -228,7 +232,9 @@ static void mixing_gradients(int64_t threads, int64_t tokens, int64_t dim, Dtype
       const float* streams[N];
       point_at(streams, grads.read(t * N, N), padded(dim));
       dots<IN, N>(ins.read(t * IN, IN), streams, dfactors + t * IN * N, padded(dim));
-      mix<N, IN, 1, N>(streams, factors + t * IN * N, dins.start(t * IN), padded(dim));
+      const int64_t step = LANES * item_size(dtype) / 2;
+      mix<N, IN, 1, N>(streams, factors + t * IN * N, dins.start(t * IN), padded(dim),
+                       {grads.address((t + 1) * N), ins.address((t + 1) * IN), N * step, IN * step});
       dins.finish(t * IN, IN);
     }
   });

@@ -1,0 +1,44 @@
+"""The experts' matrix products: `kernels/grouped.cpp` where it is the faster, else PyTorch's for each expert."""
+
+import functools
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mhc.backends import portable
+from mhc.backends.cpu.loader import launch, library, threads_for
+from mhc.backends.cpu.memory import empty
+
+
+@functools.cache
+def blas_is_slow() -> bool:
+    """MKL is tuned for Intel's CPUs, and leaves a quarter or more of AMD's speed unused."""
+    info = Path("/proc/cpuinfo")
+    return torch.backends.mkl.is_available() and info.exists() and "AuthenticAMD" in info.read_text()
+
+
+def _ours(rows: Tensor, experts: int, width: int) -> bool:
+    # Below a million multiplications an expert, the calls from Python cost more than any BLAS can win back.
+    return rows.dtype == torch.float32 and (blas_is_slow() or rows.numel() * width < experts * 2**20)
+
+
+def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
+    experts, depth, columns = matrices.shape
+    out = empty(rows, len(rows), columns)
+    if not _ours(rows, experts, columns):
+        return portable.grouped_mm(rows, matrices, counts, out)
+    transposed = not matrices.is_contiguous()
+    stored = matrices.mT.contiguous() if transposed else matrices
+    sizes = max(map(threads_for, (stored, rows))), experts, len(rows), depth, columns, transposed
+    launch(library("grouped").grouped_mm, *sizes, rows, stored, counts, out)
+    return out
+
+
+def grouped_mm_weight(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
+    out = empty(left, len(counts), left.shape[1], right.shape[1])
+    if not _ours(left, len(counts), right.shape[1]):
+        return portable.grouped_mm_weight(left, right, counts, out)
+    threads = max(map(threads_for, (left, out)))
+    launch(library("grouped").grouped_mm_weight, threads, *out.shape, left, right, counts, out)
+    return out
