@@ -1,5 +1,5 @@
 # Named as in Lightning's Trainer. docs/training.md lists those that +trainer.NAME=VALUE can add.
-max_steps: 300
+max_steps: 200
 accelerator: auto
 devices: 1
 num_nodes: 1

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mhc.errors import UsageError
 
-MAX_VALIDATION_TOKENS = 500_000
+MAX_VALIDATION_TOKENS = 150_000
 IGNORE_INDEX = -100  # What cross_entropy passes over by default.
 
 

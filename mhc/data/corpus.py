@@ -61,10 +61,7 @@ def prepare(
         count = 0
         # Closed here, so that the bar is gone before an error is printed.
         with closing(_tracked(files, "Tokenising", progress)) as tracked:
-            if pretokenized:
-                source = _ids(tracked, bound)
-            else:
-                source = tokenize(_documents(tracked, field, codec), tokenizer)
+            source = _ids(tracked, bound) if pretokenized else tokenize(_documents(tracked, field, codec), tokenizer)
             for ids, documents in source:
                 count += len(ids)
                 yield ids, documents

@@ -71,7 +71,7 @@ def test_validation_is_the_end_of_the_corpus_and_is_capped():
     train, val = split(TOKENS[:100], 0.1, 8)
     assert (train.tolist(), val.tolist()) == (list(range(90)), list(range(90, 100)))
     train, val = split(np.broadcast_to(np.uint16(0), 10**9), 0.1, 8)
-    assert (len(train), len(val)) == (10**9 - 500_000, 500_000)
+    assert (len(train), len(val)) == (10**9 - 150_000, 150_000)
 
 
 @pytest.mark.parametrize(
