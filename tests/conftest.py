@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -29,6 +30,10 @@ def _own_caches(tmp_path_factory):
 def _same_start():
     torch.manual_seed(0)
     backends.clear_used()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all that the tests have imported.
 
 
 def pytest_runtest_setup(item):

@@ -21,7 +21,7 @@ STAGGER, STAGGERS = 4096 + 320, 16
 
 
 class Pool:
-    """Never idles more than `most_idle` bytes, nor grows past the most that was in use at once by over a quarter."""
+    """Blocks of memory, of which at most `most_idle` bytes wait for reuse."""
 
     def __init__(self, most_idle: int) -> None:
         self.most_idle = most_idle
@@ -49,7 +49,8 @@ class Pool:
 
     def _new(self, size: int) -> tuple[int, mmap.mmap]:
         needed = self.in_use + size
-        self._trim(max(self.peak, needed) * 5 // 4 - needed)
+        # Blocks of sizes that are no longer asked for must not pile up, but a few shapes may take turns.
+        self._trim(max(self.peak, needed) + self.most_idle // 4 - needed)
         try:
             block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         except OSError as error:

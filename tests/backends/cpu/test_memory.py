@@ -54,10 +54,17 @@ def test_idle_memory_is_capped():
 
 
 def test_changing_sizes_do_not_pile_up():
-    pool = Pool(1000 * MIB)
+    pool = Pool(200 * MIB)
     for size in range(2, 40):
         pool.take(size * MIB)
-    assert held(pool) <= 1.25 * 40.1
+    assert held(pool) <= 41 + 200 / 4
+
+
+def test_shapes_that_take_turns_keep_their_blocks():
+    pool = Pool(200 * MIB)
+    for size in [8, 4, 20] * 3:
+        pool.take(size * MIB)
+    assert pool.made == 3
 
 
 def test_the_pool_can_be_turned_off(monkeypatch):

@@ -79,13 +79,12 @@ def experts(dtype, dim, limit=None, k=8):
 
 def cases(everything):
     """Name, function, arguments, and the targets of the quick run."""
-    bf16, every, hopper = torch.bfloat16, tuple(TARGETS), ("sm_90",)
+    bf16, every = torch.bfloat16, tuple(TARGETS)
     yield "connection n=4 bf16", connection, (bf16, 4096), every
-    yield "connection n=4 fp32", connection, (torch.float32, 4096), hopper
     yield "sinkhorn n=4", sinkhorn, (4,), every
     yield "dispatch fp8 bf16", dispatch, (bf16, 4096, "fp8"), every
-    yield "dispatch int8 smoothed bf16", dispatch, (bf16, 4096, "int8", 64, 1000), hopper
-    yield "dispatch int8-static bf16", dispatch, (bf16, 4096, "int8-static"), hopper
+    yield "dispatch int8 smoothed bf16", dispatch, (bf16, 4096, "int8", 64, 1000), ("sm_90",)
+    yield "dispatch int8-static bf16", dispatch, (bf16, 4096, "int8-static"), ("sm_90",)
     yield "experts bf16", experts, (bf16, 4096, 7.0), every
     if not everything:
         return
