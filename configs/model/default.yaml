@@ -1,7 +1,7 @@
 # The keywords of mhc.models.Transformer.
 vocab_size: null # the tokenizer's
 dim: 128
-layers: 4
+layers: 2
 heads: 4
 connection: mhc # or residual, hc, identity, lite
 streams: 4
