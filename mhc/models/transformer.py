@@ -93,7 +93,7 @@ class Transformer(nn.Module):
         self,
         vocab_size: int = 257,
         dim: int = 128,
-        layers: int = 4,
+        layers: int = 2,
         heads: int = 4,
         *,
         connection: str = "mhc",
