@@ -3,6 +3,9 @@
 defaults:
   - override /optim: muon
 
+model:
+  layers: 4
+
 data:
   path: ???
   val_fraction: 0.1

@@ -16,6 +16,7 @@ from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAcce
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy, Strategy
 
+from mhc.backends.cpu import memory
 from mhc.errors import UsageError
 from mhc.training import npu
 
@@ -143,6 +144,7 @@ def seed_device(device: torch.device, seed: int) -> None:
 def reset_peak_memory(device: torch.device) -> None:
     """Forget the peak of an earlier job of a sweep, where the system allows it."""
     gc.collect()  # That job's model and trainer refer to each other.
+    memory.release()
     if device.type not in ("cpu", "mps"):
         torch.get_device_module(device).reset_peak_memory_stats(device)
     elif sys.platform == "linux":

@@ -85,6 +85,11 @@ def pool() -> Pool:
     return Pool(int(setting) * MIB)
 
 
+def release() -> None:
+    """Start a new pool. The old one's blocks go back to the system once its last tensor is gone."""
+    pool.cache_clear()
+
+
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """`like.new_empty`, of its shape by default, from the pool if it is large."""
     shape, dtype = shape or like.shape, dtype or like.dtype

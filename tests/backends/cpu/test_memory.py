@@ -11,9 +11,9 @@ from mhc.errors import UsageError
 
 @pytest.fixture(autouse=True)
 def new_pool():
-    memory.pool.cache_clear()
+    memory.release()
     yield
-    memory.pool.cache_clear()
+    memory.release()
 
 
 def large(value):
