@@ -31,7 +31,9 @@ def writer(request: str, x: Tensor) -> ModuleType:
 
 
 def _port(x: Tensor) -> Tensor:
-    return x.new_empty_strided(x.shape, (0, 0, 0)).zero_()
+    port = x.new_empty_strided(x.shape, (0, 0, 0))
+    port[:1, :1, :1].zero_()  # Its one number. Zeroing the whole would write that once for every element.
+    return port
 
 
 @op("read_streams", port_out=3)
