@@ -81,14 +81,14 @@ def _onnx_stable_sort(values: Any, stable: bool | None = None, dim: int = -1, de
 
 
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    read_op._opoverload: _read,
-    write_op._opoverload: lambda x, y, post, res, *_: portable.write(x, y, post, res),
-    swiglu_op._opoverload: lambda pre, limit, _: portable.swiglu(pre, limit),
-    routed_op._opoverload: _routed_swiglu,
+    read_op.registered._opoverload: _read,
+    write_op.registered._opoverload: lambda x, y, post, res, *_: portable.write(x, y, post, res),
+    swiglu_op.registered._opoverload: lambda pre, limit, _: portable.swiglu(pre, limit),
+    routed_op.registered._opoverload: _routed_swiglu,
 }
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.mhc_onnx.by_expert.default: _onnx_by_expert,
-    sinkhorn_op._opoverload: _onnx_sinkhorn,
+    sinkhorn_op.registered._opoverload: _onnx_sinkhorn,
     torch.ops.aten.sort.stable: _onnx_stable_sort,
 }
 

@@ -130,7 +130,7 @@ def combiner(request: str, rows: Tensor, dest: Tensor) -> ModuleType:
 
 
 def _check_range(name: str, ids: Tensor, count: int) -> None:
-    low, high = torch.stack(ids.aminmax()).tolist() if ids.numel() else (-1, -1)
+    low, high = map(int, ids.aminmax()) if ids.numel() else (-1, -1)
     if low < -1 or high >= count:
         raise UsageError(f"{name} holds {low if low < -1 else high}, but must be from 0 to {count - 1}, or -1 for none")
 

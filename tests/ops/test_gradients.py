@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import mhc
 from mhc import ops
@@ -73,4 +74,31 @@ def registered():
 def test_opcheck(on_cpu, name):
     op, *arguments = registered()[name]
     arguments = [x.requires_grad_(x.is_floating_point()) if isinstance(x, torch.Tensor) else x for x in arguments]
-    assert set(torch.library.opcheck(op, (*arguments, on_cpu)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(op.registered, (*arguments, on_cpu)).values()) == {"SUCCESS"}
+
+
+class Watcher(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen.append(op.name())
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", [name for name, *_ in cases()])
+def test_a_mode_sees_the_ops_and_changes_no_result(name):
+    function, inputs = next(rest for found, *rest in cases() if found == name)
+    direct = forward_backward(function, *inputs)
+    with Watcher() as watcher:
+        watched = forward_backward(function, *inputs)
+    assert any(op.startswith("mhc::") for op in watcher.seen)
+    torch.testing.assert_close(watched, direct, rtol=0, atol=0)
+
+
+def test_a_second_derivative_is_refused():
+    x = torch.randn(2, 3, 3, requires_grad=True)
+    (grad,) = torch.autograd.grad(ops.sinkhorn(x).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        grad.sum().backward()
