@@ -53,8 +53,10 @@ class MoE(nn.Module):
         mask = self._checked(x, mask, token_ids)
         if mask is not None:
             x = torch.where(mask[..., None], x, 0)  # Not a product: padding may hold NaN.
-        routing = self.router(x, mask, token_ids=token_ids)
         tokens = x.reshape(-1, self.dim)
+        if not torch.compiler.is_compiling():
+            x = tokens.view(x.shape)  # So that autograd adds the router's gradient to the experts' in place.
+        routing = self.router(x, mask, token_ids=token_ids)
         out = self.experts(tokens, routing.expert_idx, routing.weights)
         if self.router.capacity_factor is not None:  # A NaN stays visible though no expert took its token.
             out = out + 0 * routing.weights.detach().sum(-1, keepdim=True).to(out.dtype)

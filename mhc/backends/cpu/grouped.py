@@ -13,7 +13,7 @@ from mhc.backends.cpu.memory import empty
 
 @functools.cache
 def blas_is_slow() -> bool:
-    """MKL is tuned for Intel's CPUs, and leaves a quarter or more of AMD's speed unused."""
+    """MKL is tuned for Intel's CPUs. On some of AMD's it leaves a quarter or more of the speed unused."""
     info = Path("/proc/cpuinfo")
     return torch.backends.mkl.is_available() and info.exists() and "AuthenticAMD" in info.read_text()
 

@@ -27,6 +27,10 @@ static void clear_unused(int64_t threads, int64_t count, const int32_t* order, v
   });
 }
 
+INLINE void fetch_lines(const char* first, int64_t count) {
+  for (int64_t line = 0; line < count; line++) __builtin_prefetch(first + 64 * line, 0, 2);
+}
+
 INLINE vec as_fp16(vec x) { return from_fp16(to_fp16(x)); }
 INLINE vec zero_if_nan(vec x) { return x == x ? x : vec{}; }
 
@@ -39,13 +43,16 @@ static void quantize_static(const float* x, int64_t width, float scale, float of
 }
 
 // Returns the row's scale, and writes either its codes or, given `values`, what they stand for.
-static float quantize(const float* v, int64_t width, Quant quant, uint8_t* codes, float* values) {
+// `meanwhile(d)` is called every 64 columns.
+template <class Task>
+static float quantize(const float* v, int64_t width, Quant quant, uint8_t* codes, float* values, Task meanwhile) {
   ivec tops = {};  // As integers, magnitudes keep their order and a NaN is the largest.
   for (int64_t d = 0; d < width; d += LANES) tops = magnitude(load(v + d)) > tops ? magnitude(load(v + d)) : tops;
   for (int lane = 1; lane < LANES; lane++) tops[0] = tops[lane] > tops[0] ? tops[lane] : tops[0];
   const float largest = quant == INT8 ? 127 : 448, scale = ((vec)tops)[0] / largest;
   const float divisor = scale == 0 ? 1 : scale;
   for (int64_t d = 0; d < width; d += LANES) {
+    if (d % 64 == 0) meanwhile(d);
     vec ratio = at_least(at_most(zero_if_nan(load(v + d) / divisor), largest), -largest);
     if (values)
       store(values + d, (quant == INT8 ? (ratio + ROUNDER) - ROUNDER : from_fp8(to_fp8(ratio))) * scale);
@@ -60,7 +67,8 @@ extern "C" void dispatch(int64_t threads, int64_t tokens, int64_t dim, Dtype dty
                          int64_t start, Quant quant, int64_t dequantize, int64_t smoothing_rows, const void* x,
                          const int32_t* expert_idx, const int32_t* dest, const int32_t* order, const float* scale,
                          const float* offset, void* rows, float* scales) {
-  const int64_t width = padded(dim), row_bytes = dim * (quant == NONE || dequantize ? item_size(dtype) : 1);
+  const int64_t width = padded(dim), row_item = quant == NONE || dequantize ? item_size(dtype) : 1;
+  const int64_t row_bytes = dim * row_item;
   clear_unused(threads, count, order, rows, row_bytes);
   if (scales) memset(scales, 0, count * sizeof(float));
   in_parts(threads, tokens, [&](int64_t, int64_t begin, int64_t end) {
@@ -70,6 +78,12 @@ extern "C" void dispatch(int64_t threads, int64_t tokens, int64_t dim, Dtype dty
     for (int64_t t = begin; t < end; t++) {
       const void* row = quant == NONE ? (const char*)x + t * row_bytes : nullptr;
       float row_scale = 0;
+      // The divisions hide the wait for the next token, and for the far-apart rows that this one goes to.
+      auto fetch = [&](int64_t d) {
+        fetch_lines(xs.address(t + 1) + d * item_size(dtype), item_size(dtype));
+        for (int64_t slot = t * k; slot < (t + 1) * k; slot++)
+          fetch_lines((char*)rows + dest[slot] * row_bytes + d * row_item, row_item);
+      };
       for (int64_t slot = t * k; slot < (t + 1) * k; slot++) {
         if (dest[slot] < 0) continue;
         if (!row || smoothing_rows > 1) {  // Otherwise all of a token's rows are the same.
@@ -80,7 +94,7 @@ extern "C" void dispatch(int64_t threads, int64_t tokens, int64_t dim, Dtype dty
             v = smoothed;
           }
           if (quant == INT8_STATIC) quantize_static(v, width, *scale, *offset, codes);
-          else row_scale = quantize(v, width, quant, codes, dequantize ? values.start(0) : nullptr);
+          else row_scale = quantize(v, width, quant, codes, dequantize ? values.start(0) : nullptr, fetch);
           if (dequantize) values.finish(0, 1);
           row = made;
         }
