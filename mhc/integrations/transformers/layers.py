@@ -34,7 +34,7 @@ def replace_forward(layer: Any, forward: Forward) -> None:
     transformers puts gradient checkpointing round a class's forward, and finds layers by class and class name.
     """
     hooked = _hooked_by_accelerate(layer)
-    layer.__class__ = _subclass(type(layer), forward)
+    layer.__class__ = _subclass(layer.__class__, forward)
     if hooked:
         vars(layer)["_old_forward"] = type(layer).forward.__get__(layer)
 
