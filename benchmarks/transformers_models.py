@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import transformers
+from measure import kept_bytes
 from torch import Tensor
 
 import mhc
@@ -66,20 +67,6 @@ def step(model: Any, ids: Tensor) -> None:
         torch.accelerator.synchronize()
 
 
-def kept_bytes(model: Any, ids: Tensor) -> tuple[int, float]:
-    """What a forward keeps for backward, and its loss."""
-    storages = {}
-
-    def pack(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        loss = model(ids, labels=ids, use_cache=False).loss.item()
-    parameters = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
-    return sum(storage.nbytes() for address, storage in storages.items() if address not in parameters), loss
-
-
 def in_turns(steps: list[Callable[[], None]], rounds: int) -> list[float]:
     times: list[list[float]] = [[] for _ in steps]
     for _ in range(1 + rounds):  # The first round warms up.
@@ -108,7 +95,8 @@ def main() -> None:
         steps: list[Callable[[], None]] = [functools.partial(step, model, ids) for model in models.values()]
         times = in_turns(steps, args.rounds) if args.rounds else []
         for index, (name, model) in enumerate(models.items()):
-            kept, loss = kept_bytes(model, ids)
+            forward = functools.partial(model, ids, labels=ids, use_cache=False)
+            kept, loss = kept_bytes(forward, model.parameters()), forward().loss.item()
             timing = f"{1e3 * times[index]:.0f} | {times[0] / times[index]:.2f}x" if times else "- | -"
             print(f"| {family} | {name} | {loss:.4f} | {kept / 2**20:.0f} | {timing} |", flush=True)
     print(f"\nback ends: {mhc.backends.used()}")

@@ -1,10 +1,17 @@
 # @package _global_
-# Tiny Shakespeare, byte by byte, on the tokens of nanoGPT's CPU recipe: 2,000 steps of 12 x 64.
+# Tiny Shakespeare, byte by byte, on as many tokens as nanoGPT's CPU recipe takes: 2,000 steps of 12 x 64.
 defaults:
   - override /optim: muon
 
 model:
-  layers: 4
+  layers: 6
+  heads: 8
+  init_std: 0.05
+  num_experts: 8
+  top_k: 4
+  hidden_dim: 64
+  score: sigmoid
+  routed_scale: 2.0
 
 data:
   path: ???
@@ -13,13 +20,17 @@ data:
   batch_size: 24
 
 optim:
-  warmup_steps: 20
+  lr: 0.01
+  adamw_lr: 5e-3
+  momentum: 0.85
+  weight_decay: 0.2
+  warmup_steps: 10
   schedule: constant-linear
+  decay_fraction: 0.6
   final_fraction: 0.0
 
 trainer:
   max_steps: 1000
-  val_check_interval: 100
   limit_val_batches: null
 
 checkpoint:
