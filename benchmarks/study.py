@@ -28,7 +28,8 @@ def write_figure(arms: list[Arm], path: Path) -> None:
     plots.draw(left, arms, Panel("Through depth, at the last step", "sublayer", through_depth(GAIN), log=True))
     plots.draw(middle, arms, Panel("Over training", "tokens", over_training(GAIN), log=True))
     others = [replace(arm, runs=[]) if arm.settings["model.connection"] == "hc" else arm for arm in arms]
-    plots.draw(right, others, Panel("Over training, without hc", "tokens", over_training(GAIN), log=True))
+    # Sinkhorn's last step makes the forward gain 1, so its error shows only backward.
+    plots.draw(right, others, Panel("Backward gain, without hc", "tokens", over_training("composite_gain_backward")))
     left.set_ylabel("composite forward gain")
     lines = [Line2D([], [], **plots.line_style(index)) for index in range(len(arms))]
     labels = [arm.label.replace("$", r"\$") for arm in arms]
