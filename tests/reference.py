@@ -53,8 +53,8 @@ def write(x, y, post, res):
 
 def swiglu(pre, limit=None):
     gate, up = pre.chunk(2, -1)
-    if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if limit is not None:  # A value at the limit keeps its gradient. With `clamp`, that depends on torch's version.
+        gate, up = torch.where(gate > limit, limit, gate), torch.where(up.abs() > limit, limit * up.sign(), up)
     return gate * gate.sigmoid() * up
 
 

@@ -17,6 +17,7 @@ model:
 optim:
   lr: 0.03
   adamw_lr: 0.015
+  momentum: 0.85
   weight_decay: 0.1
   warmup_steps: 5
   decay_fraction: 0.5

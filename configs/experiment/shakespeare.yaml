@@ -21,8 +21,8 @@ data:
 
 optim:
   lr: 0.01
-  adamw_lr: 5e-3
-  momentum: 0.85
+  adamw_lr: 8e-3
+  momentum: 0.9
   weight_decay: 0.2
   warmup_steps: 10
   schedule: constant-linear
