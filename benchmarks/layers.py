@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import measure
 import torch
 from hyper_connections import ManifoldConstrainedHyperConnections
 from measure import Work, best_seconds, forward_backward
@@ -18,14 +17,12 @@ STREAMS = 4
 
 @dataclass
 class Figure:
-    """The seconds of each rival on one piece of work. `ours` is what the others are set against."""
+    """The seconds of each rival on one piece of work. `ours` comes first, and the others are set against it."""
 
     work: str
     seconds: dict[str, float]
-    share_of_limit: str = ""
-
-    def ratios(self) -> dict[str, float]:
-        return {name: seconds / self.seconds["ours"] for name, seconds in self.seconds.items() if name != "ours"}
+    moved_bytes: float = 0
+    flops: float = 0
 
 
 @dataclass
@@ -46,12 +43,6 @@ class Bench:
 
     def moe(self, dim: int, experts: int, top_k: int) -> mhc.MoE:
         return mhc.MoE(dim, 256, experts, top_k, quant="int8").to(self.device, self.dtype)
-
-    def of_bandwidth(self, moved_bytes: float, seconds: float) -> str:
-        return f"{moved_bytes / seconds / measure.bandwidth(self.device):.0%} of bandwidth"
-
-    def of_flop_rate(self, flops: float, seconds: float) -> str:
-        return f"{flops / seconds / measure.flop_rate(self.device, self.dtype):.0%} of FLOP/s"
 
 
 def portably(work: Work) -> Work:
@@ -80,10 +71,8 @@ def connection(bench: Bench) -> Iterator[Figure]:
             from peers_liger import liger_connection
 
             rivals["Liger"] = forward_backward(liger_connection(dim, STREAMS, bench.dtype, bench.device), x)
-        seconds = bench.time(rivals)
         # Seven passes over the streams, and five over a tensor of one stream's size.
-        share = bench.of_bandwidth((7 + 5 / STREAMS) * x.nbytes, seconds["ours"])
-        yield Figure(f"connection, width {dim:,}", seconds, share)
+        yield Figure(f"connection, width {dim:,}", bench.time(rivals), moved_bytes=(7 + 5 / STREAMS) * x.nbytes)
 
 
 def gather_then_quantise(x: Tensor, expert_idx: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,8 +96,7 @@ def dispatch(bench: Bench) -> Iterator[Figure]:
         "compiled peer": lambda: compiled(x, expert_idx),
         "eager peer": lambda: gather_then_quantise(x, expert_idx),
     }
-    seconds = bench.time(rivals)
-    yield Figure("int8 dispatch, top 8 of 32", seconds, bench.of_bandwidth(x.nbytes + 8 * x.numel(), seconds["ours"]))
+    yield Figure("int8 dispatch, top 8 of 32", bench.time(rivals), moved_bytes=x.nbytes + 8 * x.numel())
 
 
 def products_alone(moe: mhc.MoE, x: Tensor) -> tuple[Work, int]:
@@ -152,8 +140,7 @@ def moe(bench: Bench) -> Iterator[Figure]:
             "torch.mm products": products,
             "our products alone": our_products_alone(ours, x),
         }
-        seconds = bench.time(rivals)
-        yield Figure(f"int8 MoE, top {top_k} of {experts}", seconds, bench.of_flop_rate(flops, seconds["ours"]))
+        yield Figure(f"int8 MoE, top {top_k} of {experts}", bench.time(rivals), flops=flops)
 
 
 def model(bench: Bench) -> Iterator[Figure]:

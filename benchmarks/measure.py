@@ -1,6 +1,5 @@
 """Measuring: rivals timed in turns, bytes kept for backward, and the machine's own limits."""
 
-import functools
 import time
 from collections.abc import Callable, Iterable
 
@@ -53,14 +52,12 @@ def kept_bytes(work: Work, excluded: Iterable[Tensor]) -> int:
     return sum(storage.nbytes() for address, storage in kept.items() if address not in skipped)
 
 
-@functools.cache
 def bandwidth(device: torch.device) -> float:
     """Bytes read plus bytes written per second, in a copy far larger than the caches."""
     source, target = torch.ones(2**26, device=device), torch.ones(2**26, device=device)
     return 2 * source.nbytes / best_seconds({"copy": lambda: target.copy_(source)}, device)["copy"]
 
 
-@functools.cache
 def flop_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s in one large matrix product, by PyTorch or by our own kernel, whichever is faster."""
     size = 1536 if device.type == "cpu" else 8192

@@ -1,11 +1,15 @@
 """Time the layers against their peers, measure their memory, and draw the result.
 
 python benchmarks/run.py [connection dispatch moe model growth memory] [--device cuda] [--chart FILE]
+
+Each part runs `--runs` times. A ratio is taken within a run, and then given as the median and range over the runs.
 """
 
 import argparse
 import platform
+from collections import defaultdict
 from pathlib import Path
+from statistics import median
 
 import layers
 import measure
@@ -28,23 +32,31 @@ def hardware(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads"
 
 
-def show(figure: layers.Figure) -> None:
-    print(f"\n{figure.work}: {1e3 * figure.seconds['ours']:.2f} ms  {figure.share_of_limit}")
-    for name, ratio in figure.ratios().items():
-        print(f"  {name:<22}{1e3 * figure.seconds[name]:>9.2f} ms{ratio:>8.3f}x ours", flush=True)
+def ratios(runs: list[layers.Figure], over: str, under: str) -> list[float]:
+    return [run.seconds[over] / run.seconds[under] for run in runs]
 
 
-def draw(figures: list[layers.Figure], title: str, path: Path) -> None:
-    """Speed as a multiple of the eager peer's, for each piece of work that has one."""
+def show(runs: list[layers.Figure], bandwidth: float, flop_rate: float) -> None:
+    first, seconds = runs[0], median(run.seconds["ours"] for run in runs)
+    amounts = {"bandwidth": first.moved_bytes / bandwidth, "FLOP/s": first.flops / flop_rate}
+    shares = "".join(f", {least / seconds:.0%} of {limit}" for limit, least in amounts.items() if least)
+    print(f"\n{first.work}: {1e3 * seconds:.2f} ms{shares}")
+    for name in list(first.seconds)[1:]:
+        found, time = ratios(runs, name, "ours"), median(run.seconds[name] for run in runs)
+        print(f"  {name:<22}{1e3 * time:>9.2f} ms{median(found):>8.3f}x ours ({min(found):.3f} to {max(found):.3f})")
+
+
+def draw(figures: dict[str, list[layers.Figure]], title: str, path: Path) -> None:
+    """Speed as a multiple of the eager peer's."""
     chart = Figure(figsize=(7.5, 0.9 + 0.6 * len(figures)), layout="constrained")
     axes = chart.subplots()
     for place, (name, colour) in enumerate(COLOURS.items()):
-        rows = [(row, figure.seconds) for row, figure in enumerate(figures) if name in figure.seconds]
-        speeds = [seconds["eager peer"] / seconds[name] for _, seconds in rows]
+        rows = [(row, runs) for row, runs in enumerate(figures.values()) if name in runs[0].seconds]
+        speeds = [median(ratios(runs, "eager peer", name)) for _, runs in rows]
         positions = [row + 0.28 * (place - 1) for row, _ in rows]
         bars = axes.barh(positions, speeds, 0.26, color=colour, label="mhc" if name == "ours" else name)
         axes.bar_label(bars, fmt="%.1fx", padding=3, fontsize=8)
-    axes.set_yticks(range(len(figures)), [figure.work for figure in figures])
+    axes.set_yticks(range(len(figures)), list(figures))
     axes.set(xlabel="speed against the eager peer (higher is better)")
     axes.set_title(title, fontsize=10)
     axes.invert_yaxis()
@@ -60,6 +72,7 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--turns", type=int, default=11)
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--chart", type=Path, default="runs/speed.png")
     args = parser.parse_args()
@@ -73,19 +86,26 @@ def main() -> None:
     torch.manual_seed(0)
     dtype = torch.float32 if args.device.type == "cpu" else torch.bfloat16
     title = f"{hardware(args.device)}, {args.tokens:,} tokens, {str(dtype).removeprefix('torch.')}"
-    limits = measure.bandwidth(args.device) / 1e9, measure.flop_rate(args.device, dtype) / 1e9
-    print(f"{title}, torch {torch.__version__}: {limits[0]:.0f} GB/s, {limits[1]:.0f} GFLOP/s")
+    bench, figures = layers.Bench(args.device, dtype, args.tokens, args.turns), defaultdict(list)
+    bandwidth = flop_rate = 0.0
+    for run in range(args.runs):
+        for part in filter(TIMINGS.__contains__, parts):
+            print(f"run {run + 1} of {args.runs}: {part}", flush=True)
+            for figure in TIMINGS[part](bench):
+                figures[figure.work].append(figure)
+            # A shared machine has slow spells, so its limits are the best of many looks.
+            bandwidth = max(bandwidth, measure.bandwidth(args.device))
+            flop_rate = max(flop_rate, measure.flop_rate(args.device, dtype))
 
-    bench, figures = layers.Bench(args.device, dtype, args.tokens, args.turns), []
-    for part in parts:
-        for figure in TIMINGS[part](bench) if part in TIMINGS else ():
-            show(figure)
-            figures += [figure] if "eager peer" in figure.seconds else []
+    if figures:
+        print(f"\n{title}, torch {torch.__version__}: {bandwidth / 1e9:.0f} GB/s, {flop_rate / 1e9:.0f} GFLOP/s")
+    for runs in figures.values():
+        show(runs, bandwidth, flop_rate)
     print(f"\nBack ends: {mhc.backends.used()}")
     for work, kept in memory.multiples(args.device, args.tokens) if "memory" in parts else ():
         print(f"{work}: " + ", ".join(f"{name} {multiple:.2f}x the input" for name, multiple in kept.items()))
-    if figures:
-        draw(figures, title, args.chart)
+    if with_peer := {work: runs for work, runs in figures.items() if "eager peer" in runs[0].seconds}:
+        draw(with_peer, title, args.chart)
         print(f"Drew {args.chart}")
 
 

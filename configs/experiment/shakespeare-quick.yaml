@@ -23,4 +23,4 @@ optim:
   decay_fraction: 0.5
 
 trainer:
-  max_steps: 250
+  max_steps: 320
