@@ -20,7 +20,9 @@ FEWEST_TOKENS = 128  # or each has this few. Every split costs a copy of the wei
 def project(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """`v @ weight.T` [pieces, T, ROWS] and `sum(v^2)` [pieces, T], each yet to be summed over its pieces."""
     tokens, (rows, width) = len(x), weight.shape
-    pieces, shape = ceil_div(width, PIECE), {"BR": _row_tile(rows), "BT": 64, "BD": COLUMNS // (8 if _ieee(x) else 2)}
+    # Loads at a width that is no multiple of 16 are not vectorised, and a wide tile's addresses would spill.
+    columns = COLUMNS // (8 if _ieee(x) or width % 16 else 2)
+    pieces, shape = ceil_div(width, PIECE), {"BR": _row_tile(rows), "BT": 64, "BD": columns}
     products, squares = weight.new_empty(pieces, tokens, rows), weight.new_empty(pieces, tokens)
     grid = ceil_div(tokens, shape["BT"]) * ceil_div(rows, shape["BR"]), pieces
     launch(project_kernel, grid, x, weight, products, squares, tokens, width, ROWS=rows, PIECE=PIECE, **shape)
