@@ -80,9 +80,9 @@ def op(name: str, port_in: int = -1, port_out: int = -1) -> Callable[[Callable[.
 
 
 def _intercepted(tensors: list[Tensor]) -> bool:
-    """Whether a tracer, mode, transform or tensor subclass wants to see the op, or there is no data."""
+    """Whether a tracer, mode, transform or tensor subclass wants to see the op, or memory does not hold the values."""
     return (
-        tensors[0].is_meta
+        any(tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor() for tensor in tensors)
         or not {Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
         or torch.overrides.has_torch_function(tensors)
         or torch._C._len_torch_dispatch_stack() > 0

@@ -102,3 +102,14 @@ def test_a_second_derivative_is_refused():
     (grad,) = torch.autograd.grad(ops.sinkhorn(x).square().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="no autograd formula"):
         grad.sum().backward()
+
+
+def test_lazy_tensors_reach_a_kernel_as_their_values(on_cpu):
+    """PyTorch may store a sign as a flag, and a gradient of zeros as no memory at all."""
+    negated = torch.randn(1, 8, dtype=torch.complex64).conj().imag.as_strided((1, 8), (8, 1), 0)
+    assert negated.is_neg()
+    torch.testing.assert_close(ops.swiglu(negated), reference.swiglu(negated))
+    x = torch.randn(2, 4, 4, requires_grad=True)
+    out = ops.sinkhorn(x)
+    (grad,) = torch.autograd.grad(out, x, torch._efficientzerotensor(out.shape))
+    assert torch.equal(grad, torch.zeros_like(x))
