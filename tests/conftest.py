@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from mhc import backends
+from tests import skips
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -34,6 +35,16 @@ def _same_start():
 
 def pytest_collection_finish():
     gc.freeze()  # Otherwise every full collection walks all that the tests have imported.
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return skips.fail_unless_expected((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return skips.fail_unless_expected((yield))
 
 
 def pytest_runtest_setup(item):

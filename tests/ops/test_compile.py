@@ -43,6 +43,13 @@ def test_the_transformer_compiles():
     assert_near(*(forward_backward(f, ids, parameters=[model.embedding.weight]) for f in (compiled, model)))
 
 
+def test_layers_compile_with_inductor():
+    """Inductor builds C++ around the ops, and trusts the shapes and strides that their fakes give."""
+    branches = mhc.MoE(8, 4, 4, 2, quant="int8"), torch.nn.Identity()
+    stack = mhc.HyperSequential(*(randomised(mhc.HyperConnection(8, branch)) for branch in branches))
+    assert_compiles(stack, [torch.randn(5, 4, 8)], backend="inductor")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("recompute", [False, True])
 def test_layers_compile_with_inductor_for_any_length(recompute):

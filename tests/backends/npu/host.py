@@ -144,3 +144,18 @@ def _modules(chip, cann):
     modules["torch_npu.npu._backends"].get_soc_version = lambda: SOC_VERSIONS[chip]
     modules["torch_npu.npu.utils"].get_cann_version = lambda module="CANN": cann
     return modules
+
+
+LACKS = set()
+
+
+def refuses(call, chip):
+    """The calls, among those of the contract suite's sizes, that the vendor's documents rule out."""
+    if call.op in ("sinkhorn", "read_streams", "write_streams") and call.streams not in (4, 6, 8):
+        return True
+    if call.op in ("read_streams", "write_streams"):
+        half = call.dtype in (torch.float16, torch.bfloat16)
+        return not half or call.dim < 512 or call.dim % 64 != 0 or call.kind != "mhc"
+    if call.op == "dispatch":
+        return call.quant == "fp8" or (call.bins.capacity is not None and not 1 <= call.bins.capacity <= call.tokens)
+    return call.clamped

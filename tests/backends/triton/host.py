@@ -8,6 +8,13 @@ import numpy as np
 import pytest
 import torch
 
+LACKS = set()
+
+
+def refuses(call):
+    """What docs/gpu.md says that the kernels do not take."""
+    return call.dtype == torch.float64 or call.streams > 16 or call.experts > 1023
+
 
 @contextmanager
 def hosted(wide_tiles=True):
