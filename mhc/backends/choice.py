@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from types import ModuleType
 
 from mhc.backends import portable, selfcheck
-from mhc.backends.interface import Call, UnavailableError
+from mhc.backends.interface import Call, UnavailableError, UnsupportedError
 from mhc.errors import UsageError
 
 NAMES = ("auto", "portable", "cpu", "triton", "npu")
@@ -89,6 +89,8 @@ def _first_use(name: str, call: Call) -> str | None:
     """Load a kernel and compare it with the portable path. Warn of a fault, once, and return it."""
     try:
         module(name).load(call)
+    except UnsupportedError:
+        raise
     except UnavailableError as error:
         topic, fault = name, f"the {name} back end is unavailable: {error}"
     else:

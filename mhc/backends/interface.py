@@ -5,6 +5,7 @@ A back end is a module that only computes: no argument checks, no autograd. It h
     OPS                         the names, from `OPS` below, that it implements
     limit(call) -> str | None   why it cannot take this call, if it cannot; cheap, and loads nothing
     load(call) -> None          gets ready for the call, or raises `UnavailableError`
+    on_trial(device)            optional: a context in which a kernel that fails leaves the device usable
 
 and, for each of its ops, the functions listed in `OPS`, with the signatures of those in `portable`.
 Tensors go in and come out contiguous, with one leading token axis. Results never alias inputs.
@@ -33,6 +34,10 @@ LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
 
 class UnavailableError(RuntimeError):
     """A back end cannot load here, or cannot take a call that was sent to it by name."""
+
+
+class UnsupportedError(UnavailableError):
+    """The device lacks something that the portable path needs too, so there is nothing to fall back on."""
 
 
 class Call(NamedTuple):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from types import ModuleType
 
 import torch
@@ -28,7 +29,8 @@ def fault(backend: ModuleType, call: Call) -> str | None:
         tokens=21, dim=min(call.dim, 512), top_k=2, experts=4, out_dim=min(call.out_dim, 512)
     )
     try:
-        found = error(backend, trial(small))
+        with getattr(backend, "on_trial", nullcontext)(call.device):
+            found = error(backend, trial(small))
     except Exception as failure:  # A kernel can fail in any way; the caller reports it.
         return f"{type(failure).__name__}: {failure}"
     return None if found <= tolerance(call) else f"it differs from the portable path by {found:.2g}, relative"

@@ -47,6 +47,11 @@ class Hardware:
     def world_size(self) -> int:
         return len(self.local_devices) * self.num_nodes
 
+    def check_model(self, model: dict[str, Any]) -> None:
+        """Refuse `model.*` settings that this device cannot compute, before any work is done."""
+        if self.name == "npu":
+            npu.refuse_missing_fp8(model)
+
     def strategy(self) -> Strategy:
         if self.world_size == 1:
             return SingleDeviceStrategy(self.local_devices[0])
@@ -146,7 +151,9 @@ def reset_peak_memory(device: torch.device) -> None:
     gc.collect()  # That job's model and trainer refer to each other.
     memory.release()
     if device.type not in ("cpu", "mps"):
-        torch.get_device_module(device).reset_peak_memory_stats(device)
+        runtime = torch.get_device_module(device)
+        if runtime.is_initialized():  # Before that there is no peak, and CUDA, ROCm and torch_npu all raise.
+            runtime.reset_peak_memory_stats(device)
     elif sys.platform == "linux":
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)  # glibc keeps freed memory, which would count towards this job.

@@ -92,8 +92,15 @@ def refuse_idle_npus() -> None:
     if any(DEVICE_FILES.glob("davinci[0-9]*")):
         raise UsageError(
             f"this machine has Ascend NPUs, but {why_unavailable()}. "
-            "Mend that, or add trainer.accelerator=cpu if you mean to train on the CPU"
+            "Fix that, or add trainer.accelerator=cpu if you mean to train on the CPU"
         )
+
+
+def refuse_missing_fp8(model: dict[str, Any]) -> None:
+    wanted = [key for key in ("quant", "expert_quant") if model.get(key) == "fp8"]
+    if wanted and not (found := vendor.platform()).has_fp8:
+        remedy = " ".join(f"model.{key}=int8" for key in wanted)
+        raise UsageError(f"model.{wanted[0]}=fp8 needs an Ascend 950, and this {found.chip} has no fp8: use {remedy}")
 
 
 def has_bf16() -> bool:

@@ -32,6 +32,7 @@ def train(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     """
     check_settings(config)
     hardware = choose_hardware(config["trainer"])
+    hardware.check_model(config["model"])
     model_config = _checked_model(config)
     check_layout(config, model_config["num_experts"], hardware.world_size)
     if config["tensorboard"]:

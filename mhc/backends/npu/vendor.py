@@ -34,6 +34,11 @@ class Platform(NamedTuple):
     chip: str  # a key of CHIPS
     cann: str  # such as "8.3.RC1"; old releases report ""
 
+    @property
+    def has_fp8(self) -> bool:
+        """A2 and A3 cannot even cast to it."""
+        return self.chip == "950"
+
     def cann_from(self, major: int, minor: int) -> bool:
         return tuple(map(int, re.findall(r"\d+", self.cann)[:2])) >= (major, minor)
 

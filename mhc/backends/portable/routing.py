@@ -9,12 +9,21 @@ from torch import Tensor
 from mhc.backends.interface import CODE_DTYPES, LARGEST_CODE, Bins, Plan, compute_dtype
 
 
+def sort_ids(ids: Tensor, bound: int) -> tuple[Tensor, Tensor]:
+    """`ids.sort(stable=True)`, for integers of at most `bound` in magnitude."""
+    if ids.device.type != "npu" or bound > 2**24:
+        return ids.sort(stable=True)
+    # Ascend sorts integers on its slow auxiliary CPU, and fp32, which holds these exactly, on its vector cores.
+    keys, position = ids.float().sort(stable=True)
+    return keys.to(ids.dtype), position
+
+
 def sort_slots(expert_idx: Tensor, bins: Bins) -> Plan:
     """Sort the slots stably by expert. No shape depends on the ids, so this never waits on the device."""
     experts, slots = bins.end - bins.start, expert_idx.numel()
     local = expert_idx.flatten().long() - bins.start
     local = torch.where((local >= 0) & (local < experts), local, experts)  # Slots left out sort last.
-    expert, slot = local.sort(stable=True)
+    expert, slot = sort_ids(local, experts)
     firsts = torch.searchsorted(expert, torch.arange(experts + 1, device=local.device))
     counts, row, kept = firsts.diff(), torch.arange(slots, device=local.device), expert < experts
     if bins.capacity is not None:
