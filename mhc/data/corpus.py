@@ -17,7 +17,7 @@ from mhc.data.compression import BLOCK_BYTES, COMPRESSED_SUFFIXES, Progress, ope
 from mhc.data.pieces import tokenize
 from mhc.data.pretokenized import read_ids
 from mhc.data.records import json_texts, parquet_texts, starts_with_record
-from mhc.data.sources import Source, find_files
+from mhc.data.sources import Source, find_files, without
 from mhc.data.text import codec_name, read_text
 from mhc.data.tokenizer import Tokenizer
 from mhc.errors import UsageError
@@ -45,13 +45,15 @@ def prepare(
     encoding: str | None = None,
     progress: bool = True,
     vocab_size: int | None = None,
+    exclude: Source = None,
+    tables_as_text: bool = False,
 ) -> Corpus:
     """The tokens of files, folders or globs, from the cache if it has them. None is the default corpus.
 
     `text_field` names the text in JSON Lines and Parquet. `encoding` is for files that are not Unicode.
     The ids of `.bin` files must lie below `vocab_size`, by default the tokenizer's.
     """
-    files = find_files(path)
+    files = find_files(path) if exclude is None else without(find_files(path), exclude)
     field, codec = str(text_field), codec_name(encoding)
     pretokenized = _holds_ids(files)
     bound = vocab_size if pretokenized and vocab_size is not None else tokenizer.vocab_size

@@ -3,6 +3,8 @@
 import glob
 import os
 import sysconfig
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,19 +14,53 @@ from mhc.errors import UsageError
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success"}
 
 # A file, a folder or a glob; several of those; or None for the default corpus.
-Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+Source = str | os.PathLike[str] | Sequence["Source"] | None
 
 
 def find_files(source: Source) -> list[Path]:
     """Each file once: a list's entries in their order, and the files of each entry sorted by path."""
     if source is None:
         return _standard_library()
-    entries = source if isinstance(source, Sequence) and not isinstance(source, str) else [source]
-    # YAML makes a number of a folder named 2024.
-    names = [os.fspath(entry) if isinstance(entry, os.PathLike) else str(entry) for entry in entries]
+    files = Counter(file for name in entries(source) for file in _files_of(os.path.expanduser(name)))
+    if repeated := [file for file, count in files.items() if count > 1]:
+        warnings.warn(
+            f"{_some(repeated)} is named more than once, and is read once. To see more of a source, give "
+            "data.weights, as in data.path=[a,b] data.weights=[3,1]",
+            stacklevel=2,
+        )
+    return list(files)
+
+
+def entries(source: Source) -> list[str]:
+    """The names in a path, a list of paths, or a list of lists."""
+    if isinstance(source, Sequence) and not isinstance(source, str):
+        names = [name for entry in source for name in entries(entry)]
+    else:  # YAML makes a number of a folder named 2024.
+        names = [os.fspath(source) if isinstance(source, os.PathLike) else "" if source is None else str(source)]
     if not names or "" in names:
         raise UsageError("the corpus path is empty; give a file, a folder or a glob")
-    return list(dict.fromkeys(file for name in names for file in _files_of(os.path.expanduser(name))))
+    return names
+
+
+def without(files: list[Path], held_out: Source) -> list[Path]:
+    """`files` less the validation files `held_out`, under whatever name or link either reaches them."""
+    barred = {_inode(file) for name in entries(held_out) for file in _files_of(os.path.expanduser(name))}
+    inside = dict.fromkeys(file for file in files if _inode(file) in barred)
+    if len(inside) == len(files):
+        warnings.warn(f"{_some(files)} is both trained and validated on, so val_loss is a training loss", stacklevel=2)
+        return files
+    if inside:
+        warnings.warn(f"{_some(list(inside))} is in data.val_path, so it is left out of training", stacklevel=2)
+    return [file for file in files if file not in inside]
+
+
+def _inode(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_dev, status.st_ino
+
+
+def _some(files: list[Path]) -> str:
+    return f"{files[0]} (with {len(files) - 1:,} more)" if files[1:] else str(files[0])
 
 
 def _files_of(name: str) -> list[Path]:
@@ -56,7 +92,7 @@ def _walk(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     if path.is_file():
         yield path
     elif not path.exists():
-        raise UsageError(f"{path} is a broken link to {os.readlink(path)}; mend or remove it")
+        raise UsageError(f"{path} is a broken link to {os.readlink(path)}; fix or remove it")
     elif not path.is_dir():
         raise UsageError(f"{path} is a pipe or device, and a corpus is read twice; save it to a file first")
     elif (real := path.resolve()) not in above:  # A link back to a folder above adds nothing.
