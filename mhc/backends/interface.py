@@ -21,10 +21,12 @@ OPS = {
     "sinkhorn": ("sinkhorn", "sinkhorn_backward"),
     "read_streams": ("read", "read_backward"),
     "write_streams": ("write", "write_backward", "mix_backward"),
+    "write_read": ("write_read", "write_read_backward"),
     "dispatch": ("dispatch",),
     "combine": ("combine", "combine_backward"),
     "swiglu": ("swiglu", "swiglu_backward"),
     "grouped_mm": ("grouped_mm", "grouped_mm_weight"),
+    "quantized_mm": ("quantize_rows", "quantize_weight", "quantized_mm"),
 }
 KINDS = ("mhc", "hc", "identity", "lite")
 HALF = (torch.float16, torch.bfloat16)
@@ -46,8 +48,8 @@ class Call(NamedTuple):
     op: str
     device: torch.device
     dtype: torch.dtype
-    tokens: int  # rows, for swiglu and grouped_mm
-    dim: int = 0  # the hidden width for swiglu; the input width for grouped_mm
+    tokens: int  # rows, for swiglu and the matmuls
+    dim: int = 0  # the hidden width for swiglu; the input width for a matmul
     streams: int = 0
     kind: str = "mhc"
     iters: int = 20
@@ -56,8 +58,10 @@ class Call(NamedTuple):
     smoothed: bool = False
     bins: "Bins | None" = None
     clamped: bool = False
-    experts: int = 0  # of grouped_mm
-    out_dim: int = 0  # of grouped_mm
+    experts: int = 0  # of a matmul
+    out_dim: int = 0  # of a matmul
+    single_pass: bool = False  # write_read is given the previous connection's pre
+    branch_dtype: torch.dtype | None = None  # of the y that is written
 
 
 class Mixing(NamedTuple):

@@ -16,7 +16,7 @@ from mhc.backends.cpu.streams import (
 )
 from mhc.backends.interface import Call
 
-OPS = tuple(interface.OPS)
+OPS = tuple(op for op in interface.OPS if op not in ("write_read", "quantized_mm"))
 STREAM_OPS = ("sinkhorn", "read_streams", "write_streams")
 
 __all__ = [

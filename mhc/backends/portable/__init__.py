@@ -2,9 +2,18 @@
 
 from mhc.backends import interface
 from mhc.backends.portable.experts import grouped_mm, grouped_mm_weight, swiglu, swiglu_backward
+from mhc.backends.portable.quantized import quantize_rows, quantize_weight, quantized_mm
 from mhc.backends.portable.routing import combine, combine_backward, dispatch
 from mhc.backends.portable.stochastic import sinkhorn, sinkhorn_backward
-from mhc.backends.portable.streams import mix_backward, read, read_backward, write, write_backward
+from mhc.backends.portable.streams import (
+    mix_backward,
+    read,
+    read_backward,
+    write,
+    write_backward,
+    write_read,
+    write_read_backward,
+)
 
 OPS = tuple(interface.OPS)
 
@@ -16,6 +25,9 @@ __all__ = [
     "grouped_mm",
     "grouped_mm_weight",
     "mix_backward",
+    "quantize_rows",
+    "quantize_weight",
+    "quantized_mm",
     "read",
     "read_backward",
     "sinkhorn",
@@ -24,4 +36,6 @@ __all__ = [
     "swiglu_backward",
     "write",
     "write_backward",
+    "write_read",
+    "write_read_backward",
 ]

@@ -39,7 +39,7 @@ def swiglu_backward(grad: Tensor, pre: Tensor, weights: Tensor, limit: float | N
     return dpre.to(pre.dtype), (hidden * weights[:, None]).to(pre.dtype), (grad * hidden).sum(-1)
 
 
-def _groups(counts: Tensor) -> Iterator[slice]:
+def groups(counts: Tensor) -> Iterator[slice]:
     ends = list(itertools.accumulate(counts.tolist(), initial=0))
     return itertools.starmap(slice, itertools.pairwise(ends))
 
@@ -55,7 +55,7 @@ def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor, out: Tensor | Non
     """Each row [R, K] times its expert's matrix [E, K, N] -> [R, N]. `matrices` may be a transposed view."""
     out = rows.new_empty(rows.shape[0], matrices.shape[2]) if out is None else out
     end = 0
-    for matrix, group in zip(matrices, _groups(counts), strict=True):
+    for matrix, group in zip(matrices, groups(counts), strict=True):
         if group.stop > group.start:
             _product(rows[group], matrix, out[group])
         end = group.stop
@@ -66,6 +66,6 @@ def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor, out: Tensor | Non
 def grouped_mm_weight(left: Tensor, right: Tensor, counts: Tensor, out: Tensor | None = None) -> Tensor:
     """For each expert, `left.T @ right` over its rows: [R, N], [R, K] -> [E, N, K]; zeros if it has none."""
     out = left.new_empty(counts.shape[0], left.shape[1], right.shape[1]) if out is None else out
-    for matrix, group in zip(out, _groups(counts), strict=True):
+    for matrix, group in zip(out, groups(counts), strict=True):
         _product(left[group].T, right[group], matrix)
     return out

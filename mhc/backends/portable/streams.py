@@ -5,6 +5,7 @@ h, y [T, D]; pre, post [T, n]; res [T, n, n]. Only x, h, y and their gradients m
 """
 
 from types import ModuleType
+from typing import Any
 
 import torch
 from einops import einsum
@@ -15,7 +16,7 @@ from mhc.backends.portable import stochastic
 
 
 def project(x: Tensor, weight: Tensor, norm_eps: float) -> tuple[Tensor, Tensor]:
-    """z and inv_rms. Normalising after the product saves a copy of the streams."""
+    """z and inv_rms. Normalising after the matmul saves a copy of the streams."""
     v = x.flatten(1)
     inv_rms = torch.rsqrt(torch.linalg.vector_norm(v, dim=-1).square() / v.shape[-1] + norm_eps)
     return (v @ weight.T) * inv_rms[:, None], inv_rms
@@ -67,14 +68,10 @@ def read(
     scale: Tensor,
     mixing: Mixing,
     sinkhorn_by: ModuleType = stochastic,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """h, post and res; then z and inv_rms, for backward. Only this back end takes `sinkhorn_by`."""
-    n, wide = x.shape[1], x.to(weight.dtype)
-    z, inv_rms = project(wide, weight, mixing.norm_eps)
-    logits = z * scale_rows(scale, part_sizes(mixing.kind, n)) + bias
-    pre, post, res = coefficients(logits, n, mixing, sinkhorn_by)
-    h = einsum(pre, wide, "t i, t i d -> t d")
-    return h.to(x.dtype), post, res, z, inv_rms
+    _, h, _, *rest = write_read(x, None, None, None, None, weight, bias, scale, mixing, sinkhorn_by)
+    return h, *rest
 
 
 def read_backward(
@@ -90,11 +87,66 @@ def read_backward(
     dmixed: Tensor | None,
     mixing: Mixing,
     sinkhorn_by: ModuleType = stochastic,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """The gradients of x, weight, bias and scale.
 
     `dmixed` [T, n, D] is the gradient of `mixed[j] = sum_i res[i, j] * x[i]`. A connection's write hands
     it over untouched, so that x is read, and dx written, only once.
+    """
+    saved = x, None, None, None, weight, bias, scale, z, inv_rms
+    return write_read_backward(*saved, dh, None, dpost, dres, dmixed, mixing, sinkhorn_by)[:4]
+
+
+def write_read(
+    x: Tensor,
+    y: Tensor | None,
+    last_post: Tensor | None,
+    last_res: Tensor | None,
+    last_pre: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    mixing: Mixing,
+    sinkhorn_by: ModuleType = stochastic,
+) -> tuple[Any, ...]:
+    """The last connection's write, then this one's read of the streams as written, rounded to x's dtype.
+
+    Returns those streams, h, pre, post, res, z and inv_rms. In the single-pass form, h is read with `last_pre`
+    [T, n]; without that, the pre returned is None. The first single-pass connection has nothing to write:
+    y, last_post, last_res and the streams returned are then None.
+    """
+    written = None
+    if y is not None and last_post is not None and last_res is not None:
+        x = written = write(x, y, last_post, last_res)
+    n, wide = x.shape[1], x.to(weight.dtype)
+    z, inv_rms = project(wide, weight, mixing.norm_eps)
+    logits = z * scale_rows(scale, part_sizes(mixing.kind, n)) + bias
+    pre, post, res = coefficients(logits, n, mixing, sinkhorn_by)
+    h = einsum(pre if last_pre is None else last_pre, wide, "t i, t i d -> t d")
+    return written, h.to(x.dtype), None if last_pre is None else pre.contiguous(), post, res, z, inv_rms
+
+
+def write_read_backward(
+    x: Tensor,
+    y: Tensor | None,
+    last_post: Tensor | None,
+    last_pre: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    z: Tensor,
+    inv_rms: Tensor,
+    dh: Tensor,
+    dpre: Tensor | None,
+    dpost: Tensor,
+    dres: Tensor | None,
+    dmixed: Tensor | None,
+    mixing: Mixing,
+    sinkhorn_by: ModuleType = stochastic,
+) -> tuple[Any, ...]:
+    """The gradients of x (the streams as written), weight, bias, scale, y, last_post and last_pre; None for a None.
+
+    `dpre` is given exactly when `last_pre` is. The rest is as in `read_backward`, then `write_backward` of dx.
     """
     (tokens, n, dim), wide, dh = x.shape, x.to(weight.dtype), dh.to(weight.dtype)
     sizes = part_sizes(mixing.kind, n)
@@ -108,15 +160,17 @@ def read_backward(
     else:
         dx, through_mix = mix_backward(dmixed, wide, res)
         dres = dres + through_mix
-    dpre = einsum(dh, wide, "t d, t i d -> t i")
-    dlogits = coefficients_backward(logits, dpre, dpost, dres, mixing, sinkhorn_by)
+    through_h = einsum(dh, wide, "t d, t i d -> t i")
+    dlogits = coefficients_backward(logits, through_h if dpre is None else dpre, dpost, dres, mixing, sinkhorn_by)
 
     dproduct = dlogits * row_scale * inv_rms[:, None]
     through_norm = -(dproduct * z).sum(-1) * inv_rms / (n * dim)
-    dx.addcmul_(pre[:, :, None], dh[:, None, :]).addcmul_(through_norm[:, None, None], wide)
-    dx.view(tokens, n * dim).addmm_(dproduct, weight)
+    dx.addcmul_((pre if last_pre is None else last_pre)[:, :, None], dh[:, None, :])
+    dx.addcmul_(through_norm[:, None, None], wide).view(tokens, n * dim).addmm_(dproduct, weight)
+    dx = dx.to(x.dtype)
     dscale = torch.stack([part.sum() for part in (dlogits * z).sum(0).split(sizes)])
-    return dx.to(x.dtype), dproduct.T @ wide.flatten(1), dlogits.sum(0), dscale
+    written = (None, None) if y is None or last_post is None else write_backward(dx, y, last_post)
+    return dx, dproduct.T @ wide.flatten(1), dlogits.sum(0), dscale, *written, None if last_pre is None else through_h
 
 
 def write(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from mhc.backends import interface
 from mhc.backends.interface import HALF, Call, UnavailableError
 from mhc.errors import require
 
-OPS = tuple(interface.OPS)
+OPS = tuple(op for op in interface.OPS if op not in ("write_read", "quantized_mm"))
 MOST_STREAMS = 16
 MOST_EXPERTS = 1023  # of torch's grouped product
 

@@ -1,0 +1,5 @@
+LACKS = {"write_read", "quantized_mm"}
+
+
+def refuses(call):
+    return False
