@@ -113,15 +113,16 @@ def _accelerator_name(wanted: str) -> str:
 
 
 def _under_torchrun(devices: Any, num_nodes: int) -> tuple[Any, int]:
-    """torchrun has already started the ranks, so its counts hold."""
+    """torchrun or srun has already started the ranks, so its counts hold."""
     if "LOCAL_WORLD_SIZE" not in os.environ or "TORCHELASTIC_RUN_ID" not in os.environ:
         return devices, num_nodes
     local = int(os.environ["LOCAL_WORLD_SIZE"])
     nodes = int(os.environ["WORLD_SIZE"]) // local
     count = len(devices) if isinstance(devices, list) else devices
     if count not in (1, -1, "auto", local) or num_nodes not in (1, nodes):
+        starter = "srun" if os.environ["TORCHELASTIC_RUN_ID"] == "srun" else "torchrun"
         raise UsageError(
-            f"torchrun started {local} ranks on each of {nodes} nodes, but trainer.devices={devices} and "
+            f"{starter} started {local} ranks on each of {nodes} nodes, but trainer.devices={devices} and "
             f"trainer.num_nodes={num_nodes}: leave both out, or make them agree"
         )
     return devices if count == local else local, nodes

@@ -14,11 +14,12 @@ from mhc import backends
 from mhc.errors import UsageError, require
 from mhc.models import Transformer
 from mhc.training.checkpoints import Checkpoints
+from mhc.training.cluster import adopt_slurm_ranks, ranks_together, started_as_a_rank
 from mhc.training.data import TextData
 from mhc.training.folder import RunFolder
 from mhc.training.hardware import Hardware, choose_hardware, reset_peak_memory
 from mhc.training.health import HealthLog
-from mhc.training.launch import launch, started_as_a_rank
+from mhc.training.launch import launch
 from mhc.training.metrics import Metrics
 from mhc.training.module import LanguageModel
 from mhc.training.settings import TRAINER_EXTRAS, Config, check_layout, check_settings
@@ -31,18 +32,27 @@ def train(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     `callbacks` are added to Lightning's. With several devices they need ranks started by torchrun.
     """
     check_settings(config)
+    adopt_slurm_ranks()
     hardware = choose_hardware(config["trainer"])
     hardware.check_model(config["model"])
     model_config = _checked_model(config)
     check_layout(config, model_config["num_experts"], hardware.world_size)
     if config["tensorboard"]:
         require("tensorboard", "tensorboard")
-    data = TextData(config)
     if hardware.world_size > 1 and not started_as_a_rank():
         if callbacks:
             raise UsageError("callbacks cannot be sent to other processes: start the ranks with torchrun")
+        if hardware.num_nodes == 1:  # With no other node to meet, tokenise here, on all cores.
+            TextData(config)
         return launch(config, len(hardware.local_devices), hardware.num_nodes)
+    with ranks_together(hardware) as fail_fast:
+        return _fit(config, model_config, hardware, [*fail_fast, *callbacks])
 
+
+def _fit(
+    config: Config, model_config: dict[str, Any], hardware: Hardware, callbacks: Sequence[Callback]
+) -> dict[str, Any]:
+    data = TextData(config)
     module = LanguageModel(config, model_config | {"vocab_size": data.vocab_size})
     folder = RunFolder(str(config["run_dir"]))
     metrics = Metrics(module, data, folder)

@@ -25,6 +25,6 @@ class StopSignals:
     def _note(self, number: int, frame: object) -> None:
         if not self.received:
             self.received, self._received_at = number, time.monotonic()
-        # One key press can arrive twice: from the terminal, and passed on by the launcher.
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
+        # One key press can arrive twice. torch's launcher passes a second one on as SIGTERM.
+        elif signal.SIGINT in (number, self.received) and time.monotonic() - self._received_at > 1:
             raise KeyboardInterrupt

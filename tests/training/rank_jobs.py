@@ -1,4 +1,4 @@
-"""What each rank of test_ranks.py runs: `torchrun -m tests.training.rank_jobs FOLDER`. One start serves many jobs."""
+"""What each rank of test_ranks.py runs: `-m tests.training.rank_jobs FOLDER`. One start serves many jobs."""
 
 import json
 import math
@@ -74,5 +74,5 @@ def run_all(folder, ranks):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     folder = Path(sys.argv[1])
-    stops = run_all(folder, int(os.environ["WORLD_SIZE"]))
+    stops = run_all(folder, int(os.environ.get("WORLD_SIZE") or os.environ["SLURM_NTASKS"]))
     (folder / f"stops-{os.environ['RANK']}.json").write_text(json.dumps(stops))

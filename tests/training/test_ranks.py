@@ -8,19 +8,21 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
+from torch.distributed.elastic.multiprocessing.subprocess_handler import subprocess_handler
 
 import mhc
 from benchmarks import kills
 from mhc.training.app import main
 from tests.training import jobs
 from tests.training.jobs import column, tensors
-from tests.training.rank_jobs import PARITY, Skew
+from tests.training.rank_jobs import PARITY, QUICK, Skew
+from tests.training.slurm import srun_variables
 
 ROOT = Path(__file__).parents[2]
 
@@ -43,9 +45,22 @@ def torchrun(folder, ranks):
     return folder
 
 
+def srun(folder, ranks):
+    """As `srun --ntasks`, with no device setting."""
+    jobs.corpus(folder)
+    port = str(find_free_network_port())
+    with ExitStack() as stack:
+        tasks = [
+            stack.enter_context(started("-m", "tests.training.rank_jobs", str(folder), MASTER_PORT=port, **variables))
+            for variables in (srun_variables(task, ranks) for task in range(ranks))
+        ]
+        assert [task.wait(540) for task in tasks] == [0] * ranks
+    return folder
+
+
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    return torchrun(tmp_path_factory.mktemp("two"), 2)
+    return srun(tmp_path_factory.mktemp("two"), 2)
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +132,7 @@ def test_every_rank_refuses_a_used_folder(two):
     assert "already has checkpoints" in stops(two)["unbroken"]
 
 
-def test_a_sweep_under_torchrun_makes_a_folder_for_each_job(two):
+def test_a_sweep_under_srun_makes_a_folder_for_each_job(two):
     assert sorted(path.parent.name for path in two.glob("sweep/**/summary.json")) == ["0", "1"]
 
 
@@ -144,12 +159,11 @@ def launched(monkeypatch):
     processes = []
 
     class Recorded(subprocess.Popen):
-        def __init__(self, command, **options):
-            super().__init__(command, **options)
-            if "mhc.training.worker" in command:
-                processes.append(self)
+        def __init__(self, **options):
+            super().__init__(**options)
+            processes.append(self)
 
-    monkeypatch.setattr(subprocess, "Popen", Recorded)
+    monkeypatch.setattr(subprocess_handler, "Popen", Recorded)
     return processes
 
 
@@ -162,6 +176,15 @@ def signal_a_rank(run, launched, number):
 
 
 TWO_DEVICES = ("trainer.devices=2", "parallel.experts=2")
+
+
+def test_the_launcher_runs_two_ranks_and_leaves_this_process_as_it_was(two, tmp_path, launched):
+    before = dict(os.environ), signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)
+    summary = jobs.job(tmp_path / "run", trainer__devices=2, parallel__experts=2, **QUICK)
+    assert summary == jobs.summary(tmp_path / "run")
+    assert [process.poll() for process in launched] == [0, 0]
+    assert (dict(os.environ), signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)) == before
+    jobs.assert_identical(tmp_path / "run", two / "unbroken")
 
 
 @pytest.mark.slow
