@@ -1,6 +1,6 @@
 """Causal self-attention with rotary positions.
 
-Shapes: x [B, T, dim]; q, k, v [B, heads, T, head_dim].
+Shapes: x [B, T, dim]; q [B, heads, T, head_dim]; k, v [B, kv_heads, T, head_dim].
 """
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mhc.backends.interface import compute_dtype
-from mhc.models.layers import Linear
+from mhc.models.layers import Linear, RMSNorm
+from mhc.models.packing import Packing, attend
 from mhc.ops.library import full_precision
 
 
@@ -18,7 +19,28 @@ class KVCache:
 
     def __init__(self) -> None:
         self.length = 0
+        self.mask: Tensor | None = None  # [B, length], once a call has given one
+        self.document_ids: Tensor | None = None
         self._stored: dict[nn.Module, Tensor] = {}
+
+    def follow(self, ids: Tensor, mask: Tensor | None, document_ids: Tensor | None) -> tuple[Tensor | None, ...]:
+        """Note the new tokens' mask and documents, and return those of all tokens.
+
+        Tokens without a mask are real, and those without document ids belong to their neighbour's document.
+        """
+        held, new = self.length, ids.shape[1]
+        if mask is not None or self.mask is not None:
+            real = ids.new_ones(len(ids), held + new, dtype=torch.bool)
+            old = real if self.mask is None else self.mask
+            self.mask = torch.cat([old[:, :held], real[:, held:] if mask is None else mask], 1)
+        if self.document_ids is not None:
+            old = self.document_ids[:, :held]
+            self.document_ids = torch.cat(
+                [old, old[:, -1:].expand(-1, new) if document_ids is None else document_ids], 1
+            )
+        elif document_ids is not None:
+            self.document_ids = torch.cat([document_ids[:, :1].expand(-1, held), document_ids], 1)
+        return self.mask, self.document_ids
 
     def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Store a layer's new keys and values, and return all of them."""
@@ -44,20 +66,27 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    def __init__(self, dim: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.qkv = Linear(dim, 3 * dim)
-        self.out = Linear(dim, dim)
+    """Each of `kv_heads` keys and values serves a group of heads. `qk_norm` norms each head's q and k, as in Qwen3."""
 
-    def forward(self, x: Tensor, rotation: tuple[Tensor, Tensor], cache: KVCache | None = None) -> Tensor:
-        q, k, v = (part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2))
-        q, k, mask = rotate(q, *rotation), rotate(k, *rotation), None
+    def __init__(self, dim: int, heads: int, kv_heads: int | None = None, qk_norm: bool = False) -> None:
+        super().__init__()
+        self.heads, self.kv_heads, self.head_dim = heads, kv_heads or heads, dim // heads
+        self.qkv = Linear(dim, (heads + 2 * self.kv_heads) * self.head_dim)
+        self.out = Linear(dim, dim)
+        self.q_norm = RMSNorm(self.head_dim) if qk_norm else None
+        self.k_norm = RMSNorm(self.head_dim) if qk_norm else None
+
+    def forward(
+        self, x: Tensor, rotation: tuple[Tensor, Tensor], cache: KVCache | None = None, packing: Packing | None = None
+    ) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split([self.heads, self.kv_heads, self.kv_heads], 2)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
+        q, k, v = rotate(q.transpose(1, 2), *rotation), rotate(k.transpose(1, 2), *rotation), v.transpose(1, 2)
         if cache is not None:
             k, v = cache.extend(self, k, v)
-            mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=x.device).tril(cache.length)
-        # Half-precision products are slow on most CPUs.
+        # Half-precision matmuls are slow on most CPUs.
         dtype = compute_dtype(q.dtype) if x.device.type == "cpu" else q.dtype
         with full_precision(x.device):
-            y = F.scaled_dot_product_attention(q.to(dtype), k.to(dtype), v.to(dtype), mask, is_causal=mask is None)
+            y = attend(q.to(dtype), k.to(dtype), v.to(dtype), packing)
         return self.out(rearrange(y.to(q.dtype), "b h t d -> b t (h d)"))

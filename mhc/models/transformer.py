@@ -1,15 +1,19 @@
-"""A decoder-only language model with a connection round each attention and each MoE."""
+"""A decoder-only language model with a connection around each attention and each feed-forward layer."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from mhc.backends.interface import KINDS
 from mhc.errors import UsageError
-from mhc.models.attention import Attention, KVCache, rotations
+from mhc.models.attention import KVCache, rotations
+from mhc.models.head import Head, TiedHead
 from mhc.models.layers import Linear, RMSNorm
+from mhc.models.packing import check_documents, checked_mask, pack
+from mhc.models.sublayers import AttentionBranch, Context, DenseBranch, MoEBranch, Residual, ResidualSequential
 from mhc.nn import (
     Experts,
     HashTable,
@@ -24,6 +28,7 @@ from mhc.nn import (
 )
 from mhc.nn.parts import Balancer, Loss, Selector, Spec
 from mhc.ops import checks
+from mhc.ops.cross_entropy import IGNORED
 
 STREAM_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 MOE_KEYWORDS = (
@@ -32,60 +37,18 @@ MOE_KEYWORDS = (
 )
 
 
-class Context(NamedTuple):
-    """What a sublayer may need besides its input."""
-
-    ids: Tensor
-    rotation: tuple[Tensor, Tensor]
-    cache: KVCache | None
-
-
-class AttentionBranch(nn.Module):
-    def __init__(self, dim: int, heads: int) -> None:
-        super().__init__()
-        self.norm = RMSNorm(dim)
-        self.attention = Attention(dim, heads)
-
-    def forward(self, h: Tensor, context: Context) -> Tensor:
-        return self.attention(self.norm(h), context.rotation, context.cache)
-
-
-class MoEBranch(nn.Module):
-    def __init__(self, moe: MoE) -> None:
-        super().__init__()
-        self.norm = RMSNorm(moe.dim)
-        self.moe = moe
-
-    def forward(self, h: Tensor, context: Context) -> Tensor:
-        return self.moe(self.norm(h), token_ids=context.ids)
-
-
-class Residual(nn.Module):
-    """The plain connection, with the same state-dict keys for its branch as a hyper-connection has."""
-
-    def __init__(self, branch: nn.Module) -> None:
-        super().__init__()
-        self.branch = branch
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        return (x + self.branch(x, context)).to(x.dtype)
-
-
-class ResidualSequential(nn.ModuleList):
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        for sublayer in self:
-            x = sublayer(x, context)
-        return x
-
-
 class Transformer(nn.Module):
-    """ids [B, T] -> logits [B, T, vocab_size], with RMSNorm, rotary positions and an MoE in every layer.
+    """ids [B, T] -> logits [B, T, vocab_size], with RMSNorm, rotary positions and mixtures of experts.
 
+    kv_heads: grouped-query attention, with this many keys and values; by default one for each head.
+    qk_norm: an RMSNorm on each head's query and key. tie_embeddings: the head uses the embedding's weight.
+    dense_layers: this many of the first layers have one SwiGLU of `dense_hidden_dim` in place of the MoE.
+        By default it is as wide as the experts that one token uses.
     connection: "residual", or a kind of `HyperConnection`. For one seed, all get the same other weights.
     recompute: replay the streams in backward instead of keeping them; see `HyperSequential`.
     stream_dtype: "float32", "bfloat16" or "float16"; by default the embedding's.
     learned_reduce: end with DeepSeek-V4's learned head instead of the streams' mean.
-    hash_layers: this many of the first layers route by token id.
+    hash_layers: this many of the first MoE layers route by token id.
     The keywords from `num_experts` to `swiglu_limit` are `MoE`'s. `config` holds them all as plain data.
     """
 
@@ -96,6 +59,11 @@ class Transformer(nn.Module):
         layers: int = 2,
         heads: int = 4,
         *,
+        kv_heads: int | None = None,
+        qk_norm: bool = False,
+        tie_embeddings: bool = False,
+        dense_layers: int = 0,
+        dense_hidden_dim: int | None = None,
         connection: str = "mhc",
         streams: int = 4,
         sinkhorn_iters: int = 20,
@@ -128,8 +96,15 @@ class Transformer(nn.Module):
         self.embedding = nn.Embedding(vocab_size, dim)
         branches: list[nn.Module] = []
         for layer in range(layers):
-            hashed: dict[str, Any] = {"select": HashTable(vocab_size, seed=layer)} if layer < hash_layers else {}
-            branches += [AttentionBranch(dim, heads), MoEBranch(MoE(dim, **moe | hashed))]
+            branches.append(AttentionBranch(dim, heads, kv_heads, qk_norm))
+            if layer < dense_layers:
+                branches.append(
+                    DenseBranch(dim, dense_hidden_dim or (top_k + shared_experts) * hidden_dim, swiglu_limit)
+                )
+            elif layer < dense_layers + hash_layers:
+                branches.append(MoEBranch(MoE(dim, **moe | {"select": HashTable(vocab_size, seed=layer)})))
+            else:
+                branches.append(MoEBranch(MoE(dim, **moe)))
         self.sublayers: ResidualSequential | HyperSequential
         if connection == "residual":
             self.sublayers, self.reduce = ResidualSequential(map(Residual, branches)), None
@@ -143,7 +118,7 @@ class Transformer(nn.Module):
             self.sublayers = HyperSequential(*connections, recompute=recompute)
             self.reduce = ReduceStreams(dim, streams, learned_reduce)
         self.norm = RMSNorm(dim)
-        self.head = Linear(dim, vocab_size)
+        self.head: nn.Module = TiedHead(self.embedding) if tie_embeddings else Head(dim, vocab_size)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -159,40 +134,107 @@ class Transformer(nn.Module):
                 if name.endswith((".out.weight", ".down")):
                     weight.div_((2 * self.config["layers"]) ** 0.5)
 
-    def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
-        """With a `cache`, ids are the tokens that follow those it holds."""
+    def forward(
+        self,
+        ids: Tensor,
+        cache: KVCache | None = None,
+        *,
+        mask: Tensor | None = None,
+        document_ids: Tensor | None = None,
+        targets: Tensor | None = None,
+    ) -> Tensor:
+        """The logits, or with `targets` their `loss`. With a `cache`, ids are the tokens that follow those it holds.
+
+        mask [B, T]: True on real tokens. Nothing attends to the others, and their logits mean nothing.
+        document_ids [B, T]: a token attends only within its run of equal ids, where positions start again.
+        """
+        x = self.embed(ids, mask)
+        context = self.context(ids, x, cache, mask=mask, document_ids=document_ids)
+        x = self.sublayers(x, context)
+        if cache is not None:
+            cache.length += ids.shape[1]
+        return self.predict(x, targets, mask)
+
+    def loss(
+        self, ids: Tensor, targets: Tensor, *, mask: Tensor | None = None, document_ids: Tensor | None = None
+    ) -> Tensor:
+        """The mean cross-entropy of `targets` [B, T], the token after each id, without ever holding all the logits.
+
+        Padding and targets of -100 are left out; if nothing is left the loss is 0. It has no auxiliary loss.
+        """
+        return self(ids, mask=mask, document_ids=document_ids, targets=targets)  # A call, so that FSDP's hooks run.
+
+    def embed(self, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        """What the first sublayer takes: [B, T, streams, dim], or [B, T, dim] for a plain residual."""
         config = self.config
         checks.indices("ids", ids)
         if ids.ndim != 2:
             raise UsageError(f"ids must be [batch, length], not {list(ids.shape)}")
+        if mask is not None:
+            ids = ids * checked_mask(mask, ids)  # Padding may hold any id.
         try:
             x = self.embedding(ids)
         except IndexError as error:
             raise UsageError(f"ids must be from 0 to {config['vocab_size'] - 1}, the vocabulary's size") from error
         if config["stream_dtype"] is not None:
             x = x.to(getattr(torch, config["stream_dtype"]))
-        start = 0 if cache is None else cache.length
-        rotation = rotations(start, ids.shape[1], config["dim"] // config["heads"], config["rope_base"], x)
-        context = Context(ids, rotation, cache)
+        return x if config["connection"] == "residual" else expand_streams(x, config["streams"])
 
-        if self.reduce is None:
-            x = self.sublayers(x, context)
-        else:
-            x = self.reduce(self.sublayers(expand_streams(x, config["streams"]), context))
-        if cache is not None:
-            cache.length += ids.shape[1]
-        return self.head(self.norm(x))
+    def context(
+        self,
+        ids: Tensor,
+        like: Tensor,
+        cache: KVCache | None = None,
+        *,
+        mask: Tensor | None = None,
+        document_ids: Tensor | None = None,
+    ) -> Context:
+        """What every sublayer is given beside streams like `like`. It uses no weights."""
+        mask = None if mask is None else checked_mask(mask, ids)
+        if document_ids is not None:
+            check_documents(document_ids, ids)
+        start, length = 0 if cache is None else cache.length, ids.shape[1]
+        rope = self.config["dim"] // self.config["heads"], self.config["rope_base"], like
+        real, documents = (mask, document_ids) if cache is None else cache.follow(ids, mask, document_ids)
+        if real is None and documents is None:
+            return Context(ids, rotations(start, length, *rope), cache)
+        positions, packing = pack(real, documents, cached=start > 0)
+        cos, sin = (table[positions[:, None, start:]] for table in rotations(0, start + length, *rope))
+        return Context(ids, (cos, sin), cache, mask, packing)
+
+    def predict(self, x: Tensor, targets: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """The last sublayer's output -> logits, or the loss of `targets`."""
+        h = self.norm(x if self.reduce is None else self.reduce(x))
+        if targets is None:
+            return self.head(h)
+        checks.indices("targets", targets)
+        checks.shape("targets", targets, h.shape[:2], h)
+        if mask is not None:
+            targets = torch.where(mask.bool(), targets, IGNORED)
+        if isinstance(self.head, Head | TiedHead):
+            return self.head(h, targets)
+        logits = self.head(h).flatten(0, 1).float()  # A user's own head, or ours inside an adapter.
+        return F.cross_entropy(logits, targets.flatten().long(), reduction="sum") / (targets != IGNORED).sum().clamp(
+            min=1
+        )
 
 
 def _checked(keywords: dict[str, Any]) -> dict[str, Any]:
     """The keywords as plain data, after the checks that no layer makes."""
-    for name in ("vocab_size", "dim", "layers", "heads"):
+    for name in ("vocab_size", "dim", "layers", "heads", "top_k", "hidden_dim"):
         checks.whole(name, keywords[name])
-    for name in ("recompute", "learned_reduce"):
+    for name in ("recompute", "learned_reduce", "qk_norm", "tie_embeddings"):
         checks.one_of(name, keywords[name], (True, False))
     for name in ("rope_base", "init_std"):
         checks.number(name, keywords[name])
-    checks.whole("hash_layers", keywords["hash_layers"], 0, keywords["layers"])
+    for name in ("hash_layers", "dense_layers"):
+        checks.whole(name, keywords[name], 0, keywords["layers"])
+    for name in ("kv_heads", "dense_hidden_dim"):
+        if keywords[name] is not None:
+            checks.whole(name, keywords[name])
+    if keywords["heads"] % (keywords["kv_heads"] or 1):
+        raise UsageError(f"kv_heads ({keywords['kv_heads']}) must divide heads ({keywords['heads']})")
+    checks.whole("shared_experts", keywords["shared_experts"], 0)
     checks.one_of("connection", keywords["connection"], ("residual", *KINDS))
     if keywords["dim"] % (2 * keywords["heads"]):
         raise UsageError(

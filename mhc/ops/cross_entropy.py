@@ -1,0 +1,134 @@
+"""A language model's head and its cross-entropy as one op, which holds the logits of a few tokens at a time.
+
+The loss is a number, so its gradients are known in forward, up to a factor. Taking them there, while a chunk's
+logits exist, keeps the matmuls at the plain way's three.
+
+Shapes: x [T, dim]; weight [vocab, dim]; targets [T].
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mhc.backends.interface import compute_dtype
+from mhc.errors import UsageError
+from mhc.ops import checks
+from mhc.ops.library import autocast_dtype, full_precision
+
+IGNORED = -100
+# A chunk has about this many logits: on a CPU few enough to stay in cache, elsewhere enough to hide the launches.
+CPU_LOGITS, DEVICE_LOGITS = 2**22, 2**25
+# Every chunk reads the whole weight and adds to its whole gradient, which fewer tokens would not repay.
+FEWEST_TOKENS = 256
+
+
+def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The mean cross-entropy of `x @ weight.T`, in fp32, for x [..., dim] and targets [...].
+
+    Targets of -100 are left out. If all are, the loss and its gradients are 0.
+    """
+    checks.floating("x", x)
+    checks.indices("targets", targets)
+    checks.shape("weight", weight, (weight.shape[0], x.shape[-1]), x)
+    checks.shape("targets", targets, x.shape[:-1], x)
+    dtype = compute_dtype(x.dtype)
+    if x.device.type != "cpu" and dtype != torch.float64:  # Half-precision matmuls are slow on most CPUs.
+        dtype = autocast_dtype(x.device) or x.dtype
+    wanted = (torch.is_grad_enabled() and tensor.requires_grad for tensor in (x, weight))
+    run = _traced if torch.compiler.is_compiling() else _LinearCrossEntropy.apply
+    return run(x.reshape(-1, x.shape[-1]), weight, targets.flatten().long(), dtype, *wanted)[0]
+
+
+def _shares(targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The targets with 0 for those ignored, and each token's share of the mean: both [T, 1]."""
+    counted = (targets != IGNORED)[:, None]
+    return targets[:, None] * counted, counted.to(dtype) / counted.sum().clamp(min=1)
+
+
+def _in_chunks(
+    x: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype, want_dx: bool, want_dweight: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss and its gradients, in fp32, from matmuls in `dtype`. A gradient that is not wanted is empty."""
+    wide, vocab, on_cpu = compute_dtype(dtype), len(weight), x.device.type == "cpu"
+    targets, shares = _shares(targets, wide)
+    if on_cpu and ((targets < 0) | (targets >= vocab)).any():
+        raise UsageError(f"targets must be from 0 to {vocab - 1}, or {IGNORED} to be ignored")
+    # No loss scale is known yet to lift small probabilities into fp16's range, so its gradients use bf16.
+    grad_dtype = torch.bfloat16 if dtype == torch.float16 else dtype
+    head = weight.to(dtype)
+    grad_head = head.to(grad_dtype) if want_dx else head
+    losses = torch.empty_like(shares)
+    dx = x.new_empty(x.shape if want_dx else 0, dtype=wide)
+    dweight = x.new_zeros(weight.shape if want_dweight else 0, dtype=wide)
+    step = max(FEWEST_TOKENS, (CPU_LOGITS if on_cpu else DEVICE_LOGITS) // vocab)
+    in_place = on_cpu and dtype == wide
+    buffer = head.new_empty(min(step, len(x)), vocab)
+
+    with full_precision(x.device):
+        for start in range(0, len(x), step):
+            chunk = slice(start, start + step)
+            rows, target, share = x[chunk], targets[chunk], shares[chunk]
+            logits = torch.mm(rows.to(dtype), head.T, out=buffer[: len(rows)])
+            log_p = torch.log_softmax(logits, -1, out=logits) if in_place else logits.log_softmax(-1, dtype=wide)
+            picked = log_p.gather(1, target)
+            losses[chunk] = torch.where(share > 0, -picked, 0)
+            if want_dx or want_dweight:
+                # The shares go on the narrow side of each matmul, which saves a pass over the logits.
+                dlogits = log_p.exp_().scatter_(1, target, picked.expm1()).to(grad_dtype)
+                if want_dx:
+                    dx[chunk] = (dlogits @ grad_head) * share
+                if want_dweight and grad_dtype == wide:
+                    dweight.addmm_(dlogits.T, rows * share)
+                elif want_dweight:
+                    dweight += dlogits.T @ (rows * share).to(grad_dtype)
+                del dlogits
+            del log_p
+    return (losses * shares).sum(), dx, dweight
+
+
+def _differentiable_gradients(x: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The same gradients from the full logits, in ops that autograd can differentiate again."""
+    wide = compute_dtype(x.dtype)
+    x, weight, (targets, shares) = x.to(wide), weight.to(wide), _shares(targets, wide)
+    with full_precision(x.device):
+        dlogits = (x @ weight.T).softmax(-1).scatter_add(1, targets, -torch.ones_like(shares)) * shares
+        return dlogits @ weight, dlogits.T @ x
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    forward = staticmethod(_in_chunks)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.save_for_backward(*inputs[:3])
+        ctx.settings, ctx.gradients = inputs[3:], output[1:]
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 6
+        x, weight, targets = ctx.saved_tensors
+        # They are scaled in place, as a copy would be as large as the head. So a second backward starts afresh.
+        gradients, ctx.gradients = ctx.gradients, None
+        if torch.is_grad_enabled():
+            dx, dweight = (part * grad for part in _differentiable_gradients(x, weight, targets))
+        else:
+            dx, dweight = (part.mul_(grad) for part in gradients or _in_chunks(x, weight, targets, *ctx.settings)[1:])
+        want_dx, want_dweight = ctx.needs_input_grad[:2]
+        return dx if want_dx else None, dweight if want_dweight else None, None, None, None, None
+
+
+# Opaque to the compiler, which would otherwise unroll the chunks and be free to keep them all.
+_traced = torch.library.custom_op("mhc::linear_cross_entropy", _in_chunks, mutates_args=())
+_traced.register_autograd(_LinearCrossEntropy.backward, setup_context=_LinearCrossEntropy.setup_context)
+
+
+@_traced.register_fake
+def _shapes(
+    x: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype, want_dx: bool, want_dweight: bool
+) -> tuple[Tensor, ...]:
+    shapes = (), x.shape if want_dx else (0,), weight.shape if want_dweight else (0,)
+    return tuple(x.new_empty(shape, dtype=compute_dtype(dtype)) for shape in shapes)

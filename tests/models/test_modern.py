@@ -1,0 +1,189 @@
+"""Grouped-query attention, QK-norm, dense layers, tied embeddings, padding and packed documents."""
+
+import copy
+import inspect
+import itertools
+
+import pytest
+import torch
+import transformers
+from torch.nn.attention import varlen
+
+from mhc.errors import UsageError
+from mhc.models import KVCache, Transformer, generate, packing
+from tests.compare import assert_near, forward_backward
+from tests.models.small import IDS, MODERN, stirred
+
+# Left padding; then right padding, a hole, and an id that comes back as a new document.
+MASK = torch.tensor([[0, 0, 1, 1, 1, 1, 1, 1, 1], [1, 0, 1, 1, 1, 1, 1, 1, 0]]).bool()
+DOCUMENTS = torch.tensor([[4, 4, 4, 4, 4, 7, 7, 7, 7], [7, 7, 7, 2, 2, 2, 7, 7, 7]])
+LAYOUTS = {"padded": {"mask": MASK}, "packed": {"document_ids": DOCUMENTS}}
+LAYOUTS["both"] = LAYOUTS["padded"] | LAYOUTS["packed"]
+
+
+def as_qwen(tensors):
+    """Weights, or their gradients, under Qwen3's names."""
+    theirs = {"model.embed_tokens.weight": tensors["embedding.weight"], "model.norm.weight": tensors["norm.weight"]}
+    theirs["lm_head.weight"] = tensors.get("head.weight", tensors["embedding.weight"])
+    for i in range(2):
+        first, second = f"sublayers.{2 * i}.branch.", f"sublayers.{2 * i + 1}.branch."
+        projections = [
+            *tensors[first + "attention.qkv.weight"].split([16, 8, 8]),
+            tensors[first + "attention.out.weight"],
+        ]
+        layer = {f"self_attn.{name}_proj.weight": weight for name, weight in zip("qkvo", projections, strict=True)}
+        layer |= {f"self_attn.{name}_norm.weight": tensors[f"{first}attention.{name}_norm.weight"] for name in "qk"}
+        layer["input_layernorm.weight"] = tensors[first + "norm.weight"]
+        layer["post_attention_layernorm.weight"] = tensors[second + "norm.weight"]
+        if second + "mlp.down" in tensors:
+            layer["mlp.gate_proj.weight"], layer["mlp.up_proj.weight"] = tensors[second + "mlp.gate_up"].chunk(2)
+            layer["mlp.down_proj.weight"] = tensors[second + "mlp.down"]
+        else:
+            layer["mlp.gate.weight"] = tensors[second + "moe.router.weight"]
+            layer |= {
+                f"mlp.experts.{name}_proj": tensors[f"{second}moe.experts.{name}"] for name in ("gate_up", "down")
+            }
+        theirs |= {f"model.layers.{i}.{name}": weight for name, weight in layer.items()}
+    return theirs
+
+
+@pytest.mark.parametrize(
+    ("family", "dense", "tied"), [("qwen3_moe", 1, False), ("qwen3_moe", 0, True), ("qwen3", 2, True)]
+)
+def test_the_residual_model_is_qwen3(family, dense, tied):
+    ours = stirred(connection="residual", **MODERN | {"dense_layers": dense, "tie_embeddings": tied})
+    for bias in ours.buffers():
+        bias.zero_()
+    sizes = {"vocab_size": 31, "hidden_size": 16, "num_hidden_layers": 2, "intermediate_size": 16}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4, "tie_word_embeddings": tied}
+    if family == "qwen3_moe":
+        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "norm_topk_prob": True}
+        sizes["mlp_only_layers"] = list(range(dense))
+    rope = {"rope_type": "default", "rope_theta": 1e4}
+    config = transformers.AutoConfig.for_model(family, rope_parameters=rope, **sizes)
+    theirs = transformers.AutoModelForCausalLM.from_config(config)
+    theirs.load_state_dict(as_qwen(ours.state_dict()))
+    want = theirs(IDS, labels=IDS)
+    want.loss.backward()
+    loss = ours.loss(IDS[:, :-1], IDS[:, 1:])
+    loss.backward()
+    assert_near([ours(IDS), loss], [want.logits, want.loss])
+    grads = as_qwen({name: weight.grad for name, weight in ours.named_parameters()})
+    for name, weight in theirs.named_parameters():
+        assert_near(grads[name], weight.grad)
+
+
+def documents_alone(mask=None, document_ids=None):
+    """For each row, the ids [1, length] of each of its documents."""
+    mask = torch.ones_like(MASK) if mask is None else mask
+    runs = torch.zeros_like(IDS) if document_ids is None else document_ids
+    return [
+        [
+            torch.tensor([[token for token, real, _ in run if real]])
+            for _, run in itertools.groupby(zip(*row, strict=True), key=lambda item: item[2])
+        ]
+        for row in zip(IDS.tolist(), mask.tolist(), runs.tolist(), strict=True)
+    ]
+
+
+def mock_varlen(*args, **kwargs):
+    """FlashAttention's variable-length call, written out, behind torch's own signature."""
+    call = VARLEN_SIGNATURE.bind(*args, **kwargs).arguments
+    q, k, v, bounds = call["query"], call["key"], call["value"], call["cu_seq_q"]
+    assert (bounds.dtype, bounds[0], bounds[-1], call["window_size"]) == (torch.int32, 0, len(q), (-1, 0))
+    assert torch.equal(bounds, call["cu_seq_k"])
+    assert bounds.diff().max() <= min(call["max_q"], call["max_k"])
+    assert q.shape == k.shape == v.shape
+    out = []
+    for a, b in itertools.pairwise(bounds.tolist()):
+        scores = torch.einsum("qhd,khd->hqk", q[a:b], k[a:b]) / q.shape[-1] ** 0.5
+        scores = scores + torch.full((b - a, b - a), -torch.inf).triu(1)
+        out.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[a:b]))
+    return torch.cat(out)
+
+
+VARLEN_SIGNATURE = inspect.signature(varlen.varlen_attn)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("path", ["masked", "by segment", "varlen"])
+def test_packed_and_padded_rows_give_what_each_gives_alone(layout, path, monkeypatch):
+    model, given = stirred(**MODERN | {"kv_heads": None if path == "varlen" else 2}, hash_layers=1), LAYOUTS[layout]
+    real = given.get("mask", torch.ones_like(MASK))
+    want = forward_backward(
+        lambda: torch.cat([model(ids)[0] for row in documents_alone(**given) for ids in row]),
+        parameters=model.parameters(),
+    )
+    calls, attention = [], packing._attention
+    monkeypatch.setattr(packing, "_attention", lambda *args: calls.append(len(args) == 4) or attention(*args))
+    if path == "by segment":
+        monkeypatch.setattr(packing, "LONGEST_MASKED", 8)
+    elif path == "varlen":
+        monkeypatch.setattr(packing, "has_varlen_kernel", lambda q: True)
+        monkeypatch.setattr(varlen, "varlen_attn", mock_varlen)
+    got = forward_backward(lambda: model(IDS.masked_fill(~real, -1), **given)[real], parameters=model.parameters())
+    assert_near(got, want, 1e-3)
+    assert set(calls) == {"masked": {True}, "by segment": {False}, "varlen": set()}[path]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_cache_remembers_padding_and_documents(layout):
+    model, cache, given = stirred(**MODERN).eval(), KVCache(), LAYOUTS[layout]
+    real = given.get("mask", torch.ones_like(MASK))
+    with torch.no_grad():
+        cuts = itertools.pairwise([0, 1, 4, 5, 9])
+        pieces = [model(IDS[:, a:b], cache, **{key: part[:, a:b] for key, part in given.items()}) for a, b in cuts]
+        assert_near(torch.cat(pieces, 1)[real], model(IDS, **given)[real])
+
+
+@pytest.mark.parametrize("window", [None, 6])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_generation_continues_each_row_as_if_alone(layout, window):
+    model = stirred(**MODERN | {"tie_embeddings": False})
+    out = generate(model, IDS, 8, temperature=0, window=window, **LAYOUTS[layout])
+    assert torch.equal(out[:, :9], IDS)
+    for got, row in zip(out, documents_alone(**LAYOUTS[layout]), strict=True):
+        assert torch.equal(got[9:], generate(model, row[-1], 8, temperature=0, window=window)[0, -8:])
+
+
+def test_a_row_of_padding_is_finite_and_reaches_no_router():
+    model, seen = stirred(), []
+    mask = torch.tensor([[True], [False]]).expand(2, 9)
+    model.sublayers[1].branch.moe.router.register_forward_hook(lambda module, args, out: seen.append(out.expert_idx))
+    assert all(
+        part.isfinite().all() for part in forward_backward(lambda: model(IDS, mask=mask), parameters=model.parameters())
+    )
+    assert torch.equal(seen[0][:, 0] >= 0, mask.flatten())
+
+
+def test_nothing_unties_the_embeddings():
+    with torch.device("meta"):
+        model = Transformer(**stirred(**MODERN).config)
+    model.to_empty(device="cpu").reset_parameters()
+    model.load_state_dict(stirred(**MODERN).state_dict(), assign=True)
+    other = copy.deepcopy(model).double()
+    assert model.head.weight is model.embedding.weight
+    assert other.head.weight is other.embedding.weight is not model.embedding.weight
+    assert "head.weight" not in model.state_dict()
+
+
+def test_a_dense_layer_is_as_wide_as_the_active_experts():
+    assert stirred(dense_layers=1, shared_experts=1).sublayers[1].branch.mlp.down.shape == (16, 24)
+    assert stirred(dense_layers=1, dense_hidden_dim=5).sublayers[1].branch.mlp.down.shape == (16, 5)
+
+
+@pytest.mark.parametrize(
+    ("call", "names"),
+    [
+        (lambda: stirred(kv_heads=3), "kv_heads.*divide heads"),
+        (lambda: stirred(dense_layers=3), "dense_layers.*0 to 2"),
+        (lambda: stirred()(IDS, mask=MASK.float()), "mask must be bool"),
+        (lambda: stirred()(IDS, document_ids=DOCUMENTS[:, 1:]), "document_ids must have shape"),
+        (lambda: generate(stirred(), IDS, 1, mask=MASK & False), "no token in row 0"),
+        (lambda: stirred().loss(IDS, IDS[:, 1:]), "targets must have shape"),
+        (lambda: stirred().loss(IDS, IDS - 31), "targets must be from 0 to 30"),
+    ],
+)
+def test_mistakes_are_named(call, names):
+    with pytest.raises(UsageError, match=names):
+        call()
