@@ -3,6 +3,11 @@ vocab_size: null # the tokenizer's
 dim: 128
 layers: 2
 heads: 4
+kv_heads: null # fewer than heads gives grouped-query attention
+qk_norm: false
+tie_embeddings: false
+dense_layers: 0 # this many of the first layers have one SwiGLU and no MoE
+dense_hidden_dim: null # null is the width of the experts that a token uses
 connection: mhc # or residual, hc, identity, lite
 streams: 4
 sinkhorn_iters: 20
@@ -22,7 +27,7 @@ swiglu_limit: null
 # A router's part is a name, or a name with settings.
 score: softmax # or sigmoid, sqrt-softplus
 select: top-k # or {name: groups, groups: 4, keep: 2}
-hash_layers: 0 # this many of the first layers route by token id
+hash_layers: 0 # this many of the first MoE layers route by token id
 renormalize: true
 routed_scale: 1.0
 losses: [balance] # or, say, [{name: balance, scope: global, weight: 0.01}, z]

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mhc.errors import UsageError
 from mhc.models.attention import KVCache
@@ -14,7 +14,7 @@ from mhc.ops import checks
 
 @torch.no_grad()
 def generate(
-    model: Transformer,
+    model: nn.Module,
     ids: Tensor,
     max_new_tokens: int,
     *,
@@ -28,6 +28,7 @@ def generate(
 ) -> Tensor:
     """Continue the prompts `ids` [B, T], with a key-value cache: [B, T + new tokens], prompts included.
 
+    model: a `Transformer`; or any module from ids to logits or `.logits`, which runs without a cache.
     mask: True on real tokens; prompts may be padded on either side. New tokens follow the last column.
     document_ids: each row continues its last document.
     temperature: 0 is greedy. top_k: sample among this many of the likeliest tokens.
@@ -55,7 +56,9 @@ def generate(
         for _ in range(max_new_tokens):
             if window is not None and max(seen) > window:
                 cache, seen = None, [max(1, window // 2) if count > window else count for count in seen]
-            if cache is None:
+            if not isinstance(model, Transformer):
+                logits = _uncached(model, text, seen)
+            elif cache is None:
                 cache, longest = KVCache(), max(seen)
                 real = torch.arange(longest, 0, -1) <= torch.tensor(seen)[:, None]
                 logits = model(text[:, -longest:], cache, **({} if real.all() else {"mask": real.to(ids.device)}))
@@ -85,6 +88,12 @@ def _right_aligned(ids: Tensor, mask: Tensor | None, document_ids: Tensor | None
     if 0 in counts:
         raise UsageError(f"mask leaves no token in row {counts.index(0)}: every prompt needs at least one")
     return ids.gather(1, real.int().argsort(dim=1, stable=True)), counts
+
+
+def _uncached(model: nn.Module, text: Tensor, seen: list[int]) -> Tensor:
+    """The last token's logits [B, 1, vocab]. Such a model may take no mask, so rows of unequal length go one by one."""
+    batches = [text[:, -seen[0] :]] if len(set(seen)) == 1 else [text[i, None, -n:] for i, n in enumerate(seen)]
+    return torch.cat([getattr(out, "logits", out)[:, -1:] for out in map(model, batches)])
 
 
 def _sample(logits: Tensor, temperature: float, top_k: int | None, generator: torch.Generator | None) -> Tensor:

@@ -1,10 +1,12 @@
 """Whether a checkpoint belongs to the run that wants to go on from it."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from mhc.errors import UsageError
 from mhc.formats.checkpoint import Checkpoint
+from mhc.models import Transformer
 from mhc.training.settings import flatten
 
 # They change how the model computes, but not what its weights mean.
@@ -21,6 +23,9 @@ def check_resume(checkpoint: Checkpoint, present: Mapping[str, Any]) -> list[str
     saved = checkpoint.header
     if "progress" not in saved:
         raise UsageError(f"{checkpoint.path} has weights but no training state, so no run can go on from it")
+    # A keyword that is newer than the checkpoint had its default.
+    defaults = {key: parameter.default for key, parameter in inspect.signature(Transformer).parameters.items()}
+    saved = saved | {"model_config": defaults | saved["model_config"]}
     shapes = [
         {"model": {key: value for key, value in header["model_config"].items() if key not in FREE_MODEL_KEYS}}
         | {"optim": header["config"]["optim"]["name"]}

@@ -146,6 +146,13 @@ def test_generation_continues_each_row_as_if_alone(layout, window):
         assert torch.equal(got[9:], generate(model, row[-1], 8, temperature=0, window=window)[0, -8:])
 
 
+@pytest.mark.parametrize("given", [{}, {"mask": MASK, "window": 6}])
+def test_generation_takes_any_module(given):
+    model = stirred()
+    got, want = (generate(net, IDS, 5, temperature=0, **given) for net in (torch.nn.Sequential(model), model))
+    assert torch.equal(got, want)
+
+
 def test_a_row_of_padding_is_finite_and_reaches_no_router():
     model, seen = stirred(), []
     mask = torch.tensor([[True], [False]]).expand(2, 9)
