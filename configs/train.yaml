@@ -18,6 +18,7 @@ checkpoint:
   every: 100 # steps; 0 saves only at the end and on a signal
   keep: 2
   sharded: false # each rank writes its own part, in a folder
+  background: false # with sharded: go on training while it is written
 
 health:
   every: 50 # steps between readings of the health metrics; 0 is off

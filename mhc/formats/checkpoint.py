@@ -1,13 +1,14 @@
-"""The checkpoint format. Every file in it loads with `torch.load(weights_only=True)`.
+"""The checkpoint format. Whatever we read of it loads with `torch.load(weights_only=True)`.
 
 A checkpoint is a header of plain values (`format_version`, `model_config`, `tokenizer`, `corpus`,
-`global_step`, ...) and two sections of named tensors, `state_dict` and `optimizer`. It is either
+`global_step`, ...) and two sections of named tensors, `state_dict` and `optimizer`. It is one of:
 
-- one file: a dict of the header's entries and the two sections; or
-- a folder: `header.pt`, whose `shards` counts the files `shard-N.pt`. A shard holds the two sections, with
-  `(shape, offsets, values)` for each piece of a tensor that its rank owned.
+- a file: a dict of the header's entries and the two sections;
+- a folder of `torch.distributed.checkpoint`, with a `header.pt` whose `index` says where each piece lies;
+- a folder of version 1, which is only read: `header.pt`, whose `shards` counts the files `shard-N.pt`. A shard
+  holds the two sections, with `(shape, offsets, values)` for each piece of a tensor that its rank owned.
 
-Neither depends on the number of ranks that reads it.
+None depends on the layout of the ranks that read it.
 """
 
 import os
@@ -15,7 +16,8 @@ import pickle
 import re
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,8 +26,10 @@ import torch
 from torch import Tensor
 
 from mhc.errors import UsageError
+from mhc.formats.distcp import Piece, pieces_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of a single file
+SHARDED_VERSION = 2  # of a folder
 SECTIONS = ("state_dict", "optimizer")
 HEADER_FILE = "header.pt"
 LAST = "last.ckpt"
@@ -36,29 +40,30 @@ class StoredTensor:
     """A tensor on disk, as `(offsets, values)` pieces that tile it."""
 
     shape: Sequence[int]
-    pieces: list[tuple[Sequence[int], Tensor]] = field(default_factory=list)
+    pieces: list[tuple[Sequence[int], Tensor | Piece]] = field(default_factory=list)
 
     def read(self, offsets: Sequence[int] | None = None, sizes: Sequence[int] | None = None) -> Tensor:
         """Copy out the block of `sizes` that starts at `offsets`; by default the whole tensor."""
         offsets = [0] * len(self.shape) if offsets is None else offsets
         sizes = self.shape if sizes is None else sizes
-        block = torch.empty(tuple(sizes), dtype=self.pieces[0][1].dtype)
-        for starts, source in self.pieces:
-            target = block
-            for axis, (start, offset, size) in enumerate(zip(starts, offsets, sizes, strict=True)):
-                low, high = max(start, offset), min(start + source.shape[axis], offset + size)
-                if high <= low:
-                    break
-                source = source.narrow(axis, low - start, high - low)
-                target = target.narrow(axis, low - offset, high - low)
-            else:
-                target.copy_(source)
+        block = torch.empty(tuple(sizes), dtype=self.pieces[0][1].dtype if self.pieces else None)
+        for starts, piece in self.pieces:
+            overlap = [
+                (max(start, offset), min(start + length, offset + size))
+                for start, length, offset, size in zip(starts, piece.shape, offsets, sizes, strict=True)
+            ]
+            if all(low < high for low, high in overlap):
+                there, here = (
+                    tuple(slice(low - origin, high - origin) for (low, high), origin in zip(overlap, at, strict=True))
+                    for at in (starts, offsets)
+                )
+                block[here] = (piece.load() if isinstance(piece, Piece) else piece)[there]
         return block
 
 
 @dataclass
 class Checkpoint:
-    """An opened checkpoint. Its tensors are memory-mapped until they are read."""
+    """An opened checkpoint. Its tensors stay on the disk until they are read."""
 
     path: Path
     header: dict[str, Any]
@@ -101,7 +106,7 @@ def find_checkpoint(path: str | os.PathLike[str]) -> Path:
 
 
 def write_part(path: Path, content: dict[str, Any]) -> None:
-    """Write a one-file checkpoint, a header or a shard. The caller makes the write atomic."""
+    """Write a one-file checkpoint or a header. The caller makes the write atomic."""
     with path.open("wb") as file:
         try:
             torch.save({"format_version": FORMAT_VERSION, **content}, file)
@@ -117,7 +122,7 @@ def read_checkpoint(path: str | os.PathLike[str], *, verify: bool = True) -> Che
     path = find_checkpoint(path)
     sections: dict[str, dict[str, StoredTensor]] = {section: {} for section in SECTIONS}
     if path.is_file():
-        if re.fullmatch(r"header\.pt|shard-\d+\.pt", path.name):
+        if re.fullmatch(r"header\.pt|shard-\d+\.pt|\.metadata|.*\.distcp", path.name):
             raise UsageError(f"{path} is only a part of a sharded checkpoint: give its folder, {path.parent}")
         header = _read_part(path, path, verify)
         for section, tensors in sections.items():
@@ -125,7 +130,14 @@ def read_checkpoint(path: str | os.PathLike[str], *, verify: bool = True) -> Che
                 tensors[name] = StoredTensor(values.shape, [([0] * values.ndim, values)])
     else:
         header = _read_part(path / HEADER_FILE, path, verify)
-        for rank in range(header["shards"]):
+        for section, entries in header.pop("index", {}).items():
+            for name, (shape, dtype, pieces) in entries.items():
+                stored = pieces_of(path, dtype, pieces)
+                sections[section][name] = StoredTensor(shape, [*stored])
+                with _damage_reported(path):
+                    for _, piece in stored if verify else ():
+                        piece.verify()
+        for rank in range(header.get("shards", 0)):
             shard = _read_part(path / shard_file(rank), path, verify)
             for section, tensors in sections.items():
                 for name, (shape, offsets, values) in shard[section].items():
@@ -135,13 +147,10 @@ def read_checkpoint(path: str | os.PathLike[str], *, verify: bool = True) -> Che
     return Checkpoint(path, header, **sections)
 
 
-def _read_part(file: Path, checkpoint: Path, verify: bool) -> dict[str, Any]:
+@contextmanager
+def _damage_reported(checkpoint: Path) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(file) as archive:
-            # torch.save writes checksums, but torch.load does not check them.
-            if verify and (entry := archive.testzip()):
-                raise zipfile.BadZipFile(f"wrong checksum in {entry}")
-        content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        yield
     except PermissionError:
         raise
     except pickle.UnpicklingError as error:
@@ -151,12 +160,21 @@ def _read_part(file: Path, checkpoint: Path, verify: bool) -> dict[str, Any]:
     except (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise UsageError(f"{checkpoint} is damaged, or is not a checkpoint ({reason}){_earlier(checkpoint)}") from error
+
+
+def _read_part(file: Path, checkpoint: Path, verify: bool) -> dict[str, Any]:
+    with _damage_reported(checkpoint):
+        with zipfile.ZipFile(file) as archive:
+            # torch.save writes checksums, but torch.load does not check them.
+            if verify and (entry := archive.testzip()):
+                raise zipfile.BadZipFile(f"wrong checksum in {entry}")
+        content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise UsageError(f"{checkpoint} is not an mhc checkpoint: it has no format_version")
-    if version > FORMAT_VERSION:
+    if version > (newest := FORMAT_VERSION if file == checkpoint else SHARDED_VERSION):
         raise UsageError(
-            f"{checkpoint} has format version {version}, and this mhc reads up to {FORMAT_VERSION}: "
+            f"{checkpoint} has format version {version}, and this mhc reads up to {newest}: "
             f"upgrade to a newer mhc{_earlier(checkpoint)}"
         )
     return content

@@ -1,21 +1,22 @@
 """The callback that claims the run folder, resumes, saves, and stops on a signal."""
 
 import signal
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from mhc.files import flush_to_disk, written_whole
-from mhc.formats.checkpoint import HEADER_FILE, read_checkpoint, shard_file, step_file, write_part
+from mhc.formats.checkpoint import read_checkpoint, step_file
 from mhc.training import ranks, state
 from mhc.training.data import TextData
 from mhc.training.folder import RunFolder
 from mhc.training.metrics import Metrics
 from mhc.training.module import LanguageModel, Progress
 from mhc.training.resume import check_resume
+from mhc.training.saving import Writer
 from mhc.training.signals import StopSignals
 
 
@@ -25,6 +26,8 @@ class Checkpoints(Callback):
     def __init__(self, module: LanguageModel, data: TextData, folder: RunFolder, metrics: Metrics) -> None:
         self.module, self.data, self.folder, self.metrics = module, data, folder, metrics
         self.settings = module.config["checkpoint"]
+        self.writer = Writer(self.settings["sharded"], self.settings.get("background", False))
+        self.writing: int | None = None  # the step whose write may not have finished
         self.signals = StopSignals()
         self.start: Path | None = None
         self.saved_step: int | None = None  # that of the folder's last checkpoint
@@ -53,7 +56,7 @@ class Checkpoints(Callback):
             )
         # While steps fail, the weights are suspect: they must not push a good checkpoint out.
         if every and progress.step // every > self.counted_from // every and not progress.skipped_in_a_row:
-            self.save(trainer)
+            self.save(trainer, wait=False)
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         self.save(trainer)
@@ -63,35 +66,51 @@ class Checkpoints(Callback):
 
     def close(self) -> None:
         self.signals.release()
+        self.writer.close()
         self.folder.close()
 
-    def save(self, trainer: Trainer) -> None:
-        """Write the present step's checkpoint, unless it is there. All ranks call this."""
+    def save(self, trainer: Trainer, wait: bool = True) -> None:
+        """Write the present step's checkpoint, unless it is there. All ranks call this.
+
+        Without `wait`, a write in the background goes on until the next call.
+        """
         step = self.module.progress.step
-        if step == self.saved_step:
-            return
         with self.metrics.clock_stopped():
-            sections = state.live_tensors(self.module.model, trainer.optimizers[0])
-            if bad := [name for name in ranks.gather(state.first_non_finite(sections)) if name]:
-                raise ranks.RunStopped(
-                    f"{bad[0]} is not finite after step {step}, so that step was not saved. Try a lower optim.lr"
-                )
-            header = self._header() | {"precision_state": trainer.precision_plugin.state_dict()}
+            self._finish_write()
+            if step != self.saved_step:
+                self._start_write(trainer, step)
+            if wait or not self.writer.background:
+                self._finish_write()
+
+    def _start_write(self, trainer: Trainer, step: int) -> None:
+        sections = state.live_tensors(self.module.model, trainer.optimizers[0])
+        if bad := [name for name in ranks.gather(state.first_non_finite(sections)) if name]:
+            raise ranks.RunStopped(
+                f"{bad[0]} is not finite after step {step}, so that step was not saved. Try a lower optim.lr"
+            )
+        header = self._header() | {"precision_state": trainer.precision_plugin.state_dict()}
+        target = self.folder.checkpoints / step_file(step)
+        with self._explained(step):
+            ranks.on_first_rank(self.metrics.sync)  # The log must reach as far as any checkpoint.
+            self.writer.write(target, header, sections, lambda: self.folder.publish(step, self.settings["keep"]))
+        self.writing = self.counted_from = step
+
+    def _finish_write(self) -> None:
+        if self.writing is not None:
+            with self._explained(self.writing):
+                self.writer.wait()
+            self.saved_step, self.writing = self.writing, None
+
+    @contextmanager
+    def _explained(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except ranks.RunStopped as error:
             target = self.folder.checkpoints / step_file(step)
-            try:
-                ranks.on_first_rank(self.metrics.sync)  # The log must reach as far as any checkpoint.
-                if self.settings["sharded"]:
-                    _write_sharded(target, header | {"shards": trainer.world_size}, sections)
-                else:
-                    content = header | state.gathered(sections)
-                    ranks.on_first_rank(lambda: _write_single(target, content))
-                ranks.on_first_rank(lambda: self.folder.publish(step, self.settings["keep"]))
-            except ranks.RunStopped as error:
-                intact = "" if self.saved_step is None else f" The checkpoint of step {self.saved_step} is whole."
-                raise ranks.RunStopped(
-                    f"cannot save {target}: {error}.{intact} Mend that, then go on with resume=auto"
-                ) from error
-        self.saved_step = self.counted_from = step
+            intact = "" if self.saved_step is None else f" The checkpoint of step {self.saved_step} is whole."
+            raise ranks.RunStopped(
+                f"cannot save {target}: {error}.{intact} Fix that, then go on with resume=auto"
+            ) from error
 
     def _header(self) -> dict[str, Any]:
         return {
@@ -130,27 +149,3 @@ class Checkpoints(Callback):
             trainer.precision_plugin.load_state_dict(precision_state)
         # This is what `trainer.global_step` reads.
         trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_by(step)
-
-
-def _write_single(target: Path, content: dict[str, Any]) -> None:
-    with written_whole(target) as partial:
-        write_part(partial, content)
-
-
-def _write_sharded(target: Path, header: dict[str, Any], sections: state.Sections) -> None:
-    """Every rank writes into one hidden folder, which rank 0 renames when all have finished."""
-    with ExitStack() as unfinished:
-
-        def begin() -> Path:
-            partial = unfinished.enter_context(written_whole(target))
-            partial.mkdir()
-            write_part(partial / HEADER_FILE, header)
-            return partial
-
-        def write_shard() -> None:
-            write_part(file, state.own_pieces(sections))
-            flush_to_disk(file)
-
-        file = ranks.on_first_rank(begin) / shard_file(ranks.rank())
-        ranks.on_every_rank(write_shard)
-        ranks.on_first_rank(unfinished.close)

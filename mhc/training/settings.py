@@ -53,6 +53,7 @@ RULES = {
     "checkpoint.every": whole(0),
     "checkpoint.keep": whole(1),
     "checkpoint.sharded": FLAG,
+    "checkpoint.background": FLAG,
     "health.every": whole(0),
     "parallel.experts": whole(1),
     "parallel.quantize_all": FLAG,
@@ -150,6 +151,8 @@ def check_settings(config: Config) -> None:
     for name, value in config["model"].items():
         if name in MODEL_RULES:
             _check_value(f"model.{name}", value, MODEL_RULES[name])
+    if config["checkpoint"]["background"] and not config["checkpoint"]["sharded"]:
+        raise UsageError("checkpoint.background=true writes each rank's own part: add checkpoint.sharded=true")
     if config["parallel"]["quantize_all"] and config["model"].get("quant") == "none":
         raise UsageError("parallel.quantize_all=true extends model.quant to every exchange: set that to int8 or fp8")
 

@@ -4,7 +4,6 @@ Optimiser state goes by the name of its weight, so a checkpoint fits any number 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,18 +51,6 @@ def gathered(sections: Sections) -> Sections:
     return whole
 
 
-def own_pieces(sections: Sections) -> dict[str, dict[str, Any]]:
-    """This rank's shard: `(shape, offsets, values)` for each piece of which it holds the first copy."""
-    return {
-        section: {
-            name: (list(tensor.shape), list(_offsets(tensor)), local_part(tensor).cpu())
-            for name, tensor in tensors.items()
-            if _is_first_copy(tensor)
-        }
-        for section, tensors in sections.items()
-    }
-
-
 @torch.no_grad()
 def restore(model: nn.Module, optimizer: Optimizer, checkpoint: Checkpoint) -> None:
     """Load weights and optimiser state. Each rank reads only the pieces that it holds."""
@@ -94,10 +81,3 @@ def _fill(tensor: Tensor, stored: StoredTensor) -> Tensor:
 
 def _offsets(tensor: Tensor) -> Sequence[int]:
     return tensor.__create_chunk_list__()[0].offsets if isinstance(tensor, DTensor) else [0] * tensor.ndim
-
-
-def _is_first_copy(tensor: Tensor) -> bool:
-    if not isinstance(tensor, DTensor):
-        return ranks.rank() == 0
-    position = tensor.device_mesh.get_coordinate() or ()
-    return all(index == 0 or not how.is_replicate() for index, how in zip(position, tensor.placements, strict=True))

@@ -60,7 +60,7 @@ def run_all(folder, ranks):
 
     job("sharded", Skew(), optim="muon", checkpoint__sharded=True, **parity)
     job("unbroken", **QUICK)
-    job("resumed", During([1], terminate, rank=1), checkpoint__sharded=True, **QUICK)
+    job("resumed", During([1], terminate, rank=1), checkpoint__sharded=True, checkpoint__background=True, **QUICK)
     job("resumed", resume="auto", **QUICK)
     job("quantized", parallel__quantize_all=True, sample__tokens=3, **QUICK)
     job("bf16", trainer__precision="bf16-mixed", **QUICK)

@@ -52,12 +52,12 @@ def test_one_flipped_bit_in_a_weight_is_noticed(runs):
 
 
 def test_a_missing_shard_points_to_the_checkpoint_before(runs):
-    (runs / "sharded/checkpoints/last.ckpt/shard-00000.pt").unlink()
+    (runs / "sharded/checkpoints/last.ckpt/__0_0.distcp").unlink()
     with pytest.raises(UsageError, match=r"damaged.*use .*step-00000001\.ckpt"):
         mhc.load_model(runs / "sharded")
 
 
-@pytest.mark.parametrize("part", ["header.pt", "shard-00000.pt"])
+@pytest.mark.parametrize("part", ["header.pt", "__0_0.distcp", ".metadata"])
 def test_a_part_of_a_sharded_checkpoint_points_to_its_folder(trained, part):
     with pytest.raises(UsageError, match="give its folder"):
         mhc.load_model(trained / "sharded/checkpoints/last.ckpt" / part)

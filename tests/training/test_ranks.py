@@ -18,6 +18,7 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import subproc
 
 import mhc
 from benchmarks import kills
+from mhc.formats.checkpoint import read_checkpoint
 from mhc.training.app import main
 from tests.training import jobs
 from tests.training.jobs import column, tensors
@@ -103,9 +104,9 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one(two, alone, tmp_path, name):
 
 
 def test_a_sharded_checkpoint_holds_the_same_model(two):
-    shard = torch.load(two / "sharded/checkpoints/last.ckpt/shard-00001.pt", weights_only=True)
-    shape, offsets, values = shard["state_dict"]["sublayers.1.branch.moe.experts.down"]
-    assert (shape[0], offsets[0], len(values)) == (4, 2, 2)
+    stored = read_checkpoint(two / "sharded").state_dict["sublayers.1.branch.moe.experts.down"]
+    pieces = [(offsets[0], piece.shape[0], piece.file.name) for offsets, piece in stored.pieces]
+    assert pieces == [(0, 2, "__0_0.distcp"), (2, 2, "__1_0.distcp")]
     ours, theirs = (mhc.load_model(two / name).state_dict() for name in ("sharded", "muon-2"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
