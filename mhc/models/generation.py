@@ -87,7 +87,7 @@ def _right_aligned(ids: Tensor, mask: Tensor | None, document_ids: Tensor | None
     counts = real.sum(1).tolist()
     if 0 in counts:
         raise UsageError(f"mask leaves no token in row {counts.index(0)}: every prompt needs at least one")
-    return ids.gather(1, real.int().argsort(dim=1, stable=True)), counts
+    return ids.gather(1, real.float().argsort(dim=1, stable=True)), counts
 
 
 def _uncached(model: nn.Module, text: Tensor, seen: list[int]) -> Tensor:

@@ -3,7 +3,6 @@
 It is written from the vendor's schemas and documents, and has never run on an NPU: see docs/ascend.md.
 """
 
-from mhc.backends import interface
 from mhc.backends.npu.combining import combine, combine_backward
 from mhc.backends.npu.experts import grouped_mm, grouped_mm_weight, swiglu, swiglu_backward
 from mhc.backends.npu.limits import limit, load
@@ -17,8 +16,9 @@ from mhc.backends.npu.streams import (
     write,
     write_backward,
 )
+from mhc.backends.npu.vendor import on_trial
 
-OPS = tuple(interface.OPS)
+OPS = ("sinkhorn", "read_streams", "write_streams", "dispatch", "combine", "swiglu", "grouped_mm")
 
 __all__ = [
     "OPS",
@@ -30,6 +30,7 @@ __all__ = [
     "limit",
     "load",
     "mix_backward",
+    "on_trial",
     "read",
     "read_backward",
     "sinkhorn",

@@ -1,12 +1,12 @@
-"""Combine. Shapes: rows [R, D]; dest, weights [T, k]. The weights stay fp32, and nothing waits on the device.
+"""Combine. Shapes: rows [R, D]; dest, weights [T, k]. The weights stay fp32, and there is no host sync.
 
-A2 and A3 have `token_unpermute` and its gradient. The 950 has only `finalize_routing`, with no gradient.
+`token_unpermute` and its gradient need a row for every slot. `finalize_routing` takes the rows as they are, but
+only on the 950 with fp32 weights, and it has no gradient.
 """
 
 import torch
 from torch import Tensor
 
-from mhc.backends import portable
 from mhc.backends.npu.routing import owners
 from mhc.backends.npu.vendor import operator, platform, unless_empty
 from mhc.backends.portable.routing import take
@@ -22,8 +22,6 @@ def combine(rows: Tensor, dest: Tensor, weights: Tensor) -> Tensor:
 
 @unless_empty
 def combine_backward(grad: Tensor, rows: Tensor, dest: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    if platform().chip == "950":
-        return portable.combine_backward(grad, rows, dest, weights)
     absent, dest = dest < 0, dest.flatten()
     padded, index = _one_row_a_slot(rows, dest)
     drows, dweights = operator("npu_moe_token_unpermute_grad")(padded, grad, index, weights.masked_fill(absent, 0))
@@ -33,13 +31,10 @@ def combine_backward(grad: Tensor, rows: Tensor, dest: Tensor, weights: Tensor) 
 
 
 def _finalize(rows: Tensor, dest: Tensor, weights: Tensor) -> Tensor:
-    # The weights must have the rows' dtype, so the rows are widened rather than the weights rounded.
-    wide, top_k = rows.float(), dest.shape[1]
-    if len(wide) < top_k:
-        wide = torch.cat([wide, wide.new_zeros(top_k - len(wide), wide.shape[1])])
     # Mode 3 alone reads dest token by token and takes -1. It wants [experts, capacity, D] with k experts or more.
-    out = operator("npu_moe_finalize_routing")(wide[:, None], None, None, None, weights, dest.flatten(), None, 3)
-    return out.to(rows.dtype)
+    if (missing := dest.shape[1] - len(rows)) > 0:
+        rows = torch.cat([rows, rows.new_zeros(missing, rows.shape[1])])
+    return operator("npu_moe_finalize_routing")(rows[:, None], None, None, None, weights, dest.flatten(), None, 3)
 
 
 def _one_row_a_slot(rows: Tensor, dest: Tensor) -> tuple[Tensor, Tensor]:

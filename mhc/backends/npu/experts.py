@@ -1,4 +1,4 @@
-"""SwiGLU and the grouped products, with the gradients that the vendor leaves to its callers.
+"""SwiGLU and the grouped matmuls, with the gradients that the vendor leaves to its callers.
 
 Shapes are those of `portable.experts`.
 """

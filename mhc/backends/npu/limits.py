@@ -1,13 +1,15 @@
 """Which calls the vendor's operators take: `limit` judges dtype and shape, `load` the chip and its software."""
 
+from contextlib import suppress
+
 import torch
 
-from mhc.backends.interface import HALF, Call, UnavailableError
+from mhc.backends.interface import HALF, Call, UnavailableError, UnsupportedError
 from mhc.backends.npu import routing, vendor
 
 STREAMS = (4, 6, 8)
 WIDTHS = range(512, 16384 + 1, 64)  # The vendor's documents disagree; all of them allow these.
-MOST_TOKENS = 65536
+MOST_READ_VALUES = 65535  # streams x width, on A2 and A3
 MOST_ITERS = 100
 # One under the vendor's figures: a spare expert takes the slots and rows that belong to nobody.
 MOST_ROUTED_EXPERTS = 10240 - 1
@@ -29,10 +31,12 @@ def limit(call: Call) -> str | None:
 
 def load(call: Call) -> None:
     found = vendor.platform()
+    if call.quant == "fp8" and not found.has_fp8:
+        raise UnsupportedError(f"fp8 needs an Ascend 950, and this {found.chip} has no fp8: use int8")
     for name in _operators(call, found.chip):
         vendor.operator(name)
     capped = call.op == "dispatch" and call.bins is not None and call.bins.capacity is not None
-    if capped and call.quant == "none" and not found.cann_from(9, 0):
+    if capped and call.quant in routing.UNTOUCHED and not found.cann_from(9, 0):
         raise UnavailableError(f"a capacity for unquantised rows needs CANN 9.0 or later, not {found.cann!r}")
 
 
@@ -42,7 +46,7 @@ def _operators(call: Call, chip: str) -> tuple[str, ...]:
         assert call.bins is not None
         return ("npu_moe_init_routing_v2" if routing.needs_v2(call.bins, call.quant) else "npu_moe_init_routing_quant",)
     if call.op == "combine" and chip == "950":
-        return ("npu_moe_finalize_routing",)
+        return ("npu_moe_finalize_routing", "npu_moe_token_unpermute_grad")
     return {
         "sinkhorn": _SINKHORN,
         "read_streams": ("npu_mhc_pre", "npu_mhc_pre_backward", "npu_mhc_post_backward", *_SINKHORN),
@@ -70,19 +74,21 @@ def _write(call: Call) -> str | None:
         return f"it takes bf16 or fp16 streams, and {call.dtype} ones are never narrowed to fit"
     if call.dim not in WIDTHS:
         return f"it takes widths that are multiples of {WIDTHS.step} from {WIDTHS[0]} to {WIDTHS[-1]}, not {call.dim}"
-    return _streams(call) or _over("tokens", call.tokens, MOST_TOKENS)
+    return _streams(call)
 
 
 def _read(call: Call) -> str | None:
     if call.kind != "mhc":
         return f"it computes kind 'mhc', not {call.kind!r}"
+    if wide := _over("values a token (streams x width) on A2 and A3", call.streams * call.dim, MOST_READ_VALUES):
+        with suppress(UnavailableError):  # `load` reports that.
+            if vendor.platform().chip != "950":
+                return wide
     return _write(call) or _sinkhorn(call)
 
 
 def _dispatch(call: Call) -> str | None:
     assert call.bins is not None
-    if call.quant == "fp8":
-        return "it quantises to int8, not fp8"
     if call.bins.capacity is not None and not 1 <= call.bins.capacity <= call.tokens:
         return f"it takes a capacity from 1 to the number of tokens, {call.tokens}, not {call.bins.capacity}"
     return _over("experts", call.bins.num_experts, MOST_ROUTED_EXPERTS)

@@ -1,4 +1,4 @@
-"""Dispatch. Shapes are those of `portable.routing`. Nothing here waits on the device.
+"""Dispatch. Shapes are those of `portable.routing`. There is no host sync.
 
 The operators know no id for "no expert", so such slots go to a spare expert after the last, whose rows are cleared.
 """
@@ -8,7 +8,9 @@ from torch import Tensor
 
 from mhc.backends.interface import Bins, Plan
 from mhc.backends.npu.vendor import operator, unless_empty
-from mhc.backends.portable.routing import widen
+from mhc.backends.portable.routing import quantize, smoothing_by_row, take, widen
+
+UNTOUCHED = ("none", "fp8")  # The operator only moves these rows.
 
 
 def needs_v2(bins: Bins, quant: str) -> bool:
@@ -17,7 +19,7 @@ def needs_v2(bins: Bins, quant: str) -> bool:
     Static codes and capacities stay with the older operator, which has them in every CANN.
     """
     ranged = bins.end - bins.start < bins.num_experts
-    return quant == "none" or (ranged and quant == "int8" and bins.capacity is None)
+    return quant in UNTOUCHED or (ranged and quant == "int8" and bins.capacity is None)
 
 
 @unless_empty
@@ -31,6 +33,8 @@ def dispatch(
     dequantize: bool = False,
     plan: Plan | None = None,
 ) -> tuple[Tensor, Tensor | None, Plan]:
+    if quant == "fp8":
+        return _dispatch_fp8(x, expert_idx, bins, scale, dequantize, plan)
     experts, size = bins.end - bins.start, bins.rows(expert_idx.numel())
     kept = (expert_idx >= bins.start) & (expert_idx < bins.end)
     local = torch.where(kept, expert_idx - bins.start, experts)
@@ -49,6 +53,19 @@ def dispatch(
     scales = scales[:size].masked_fill_(unused, 0)
     rows.masked_fill_(~((scales > 0) & scales.isfinite())[:, None], 0)  # The kernel divides by any scale, even 0.
     return widen(rows, scales, x.dtype) if dequantize else rows, scales, plan
+
+
+def _dispatch_fp8(
+    x: Tensor, expert_idx: Tensor, bins: Bins, scale: Tensor | None, dequantize: bool, plan: Plan | None
+) -> tuple[Tensor, Tensor, Plan]:
+    """The routing operators have no fp8 with a scale a row, so torch rounds and they sort."""
+    if scale is not None:
+        rows, _, plan = dispatch(x, expert_idx, bins, "none", plan=plan)
+        return *quantize(rows * smoothing_by_row(scale, expert_idx, plan.order, bins), "fp8"), plan
+    codes, scales = quantize(x, "fp8")
+    moved = widen(codes, scales, x.dtype) if dequantize else codes.view(torch.int8)
+    rows, _, plan = dispatch(moved, expert_idx, bins, "none", plan=plan)
+    return rows if dequantize else rows.view(codes.dtype), take(scales, plan.order // expert_idx.shape[1]), plan
 
 
 def _route_quant(

@@ -4,12 +4,47 @@ The vendor's names: phi is our weight, alpha our scale, h_in the branch's input 
 Options go by keyword, because the two families of operators order them differently.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 
 from mhc.backends.interface import Mixing, part_sizes
-from mhc.backends.npu.vendor import operator, unless_empty
+from mhc.backends.npu.vendor import Function, operator, unless_empty
 from mhc.backends.portable.streams import scale_rows
+
+MOST_TOKENS = 65536  # in one call of any of these operators
+
+
+def in_pieces(shared: tuple[int, ...] = ()) -> Callable[[Function], Function]:
+    """Run a function on at most `MOST_TOKENS` tokens at a time.
+
+    The arguments at the positions in `shared` are parameters, which every piece gets whole. The results of a
+    backward at those positions are their gradients, which add up.
+    """
+
+    def decorate(function: Function) -> Function:
+        summed = shared if function.__name__.endswith("_backward") else ()
+
+        @functools.wraps(function)
+        def run(*args: Any) -> Any:
+            if len(args[0]) <= MOST_TOKENS:
+                return function(*args)
+            pieces = []
+            for start in range(0, len(args[0]), MOST_TOKENS):
+                span = slice(start, start + MOST_TOKENS)
+                cut = (a[span] if isinstance(a, Tensor) and i not in shared else a for i, a in enumerate(args))
+                pieces.append(function(*cut))
+            if isinstance(pieces[0], Tensor):
+                return torch.cat(pieces)
+            results = enumerate(zip(*pieces, strict=True))
+            return tuple(torch.stack(parts).sum(0) if i in summed else torch.cat(parts) for i, parts in results)
+
+        return cast(Function, run)
+
+    return decorate
 
 
 def _rounds(logits: Tensor, iters: int, eps: float, *, keep: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -18,17 +53,20 @@ def _rounds(logits: Tensor, iters: int, eps: float, *, keep: bool) -> tuple[Tens
 
 
 @unless_empty
+@in_pieces()
 def sinkhorn(logits: Tensor, iters: int, eps: float) -> Tensor:
     return _rounds(logits, iters, eps, keep=False)[0]
 
 
 @unless_empty
+@in_pieces()
 def sinkhorn_backward(grad: Tensor, logits: Tensor, iters: int, eps: float) -> Tensor:
     _, *history = _rounds(logits, iters, eps, keep=True)
     return operator("npu_mhc_sinkhorn_backward")(grad, *history)
 
 
 @unless_empty
+@in_pieces(shared=(1, 2, 3))
 def read(
     x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -39,6 +77,7 @@ def read(
 
 
 @unless_empty
+@in_pieces(shared=(1, 2, 3))
 def read_backward(
     x: Tensor,
     weight: Tensor,
@@ -71,6 +110,7 @@ def read_backward(
 
 
 @unless_empty
+@in_pieces()
 def write(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
     """The operator sums `res[i, j] * x[i]` as we do, though the formula in its document leaves out the transpose."""
     return operator("npu_mhc_post")(x, res, y.to(x.dtype), post)
@@ -81,6 +121,7 @@ def write(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
 
 
 @unless_empty
+@in_pieces()
 def write_backward(grad: Tensor, y: Tensor, post: Tensor) -> tuple[Tensor, Tensor]:
     no_res = post.new_zeros(*post.shape, post.shape[1])
     _, _, dy, dpost = operator("npu_mhc_post_backward")(grad, grad, no_res, y.to(grad.dtype), post)
@@ -88,6 +129,7 @@ def write_backward(grad: Tensor, y: Tensor, post: Tensor) -> tuple[Tensor, Tenso
 
 
 @unless_empty
+@in_pieces()
 def mix_backward(grad: Tensor, x: Tensor, res: Tensor) -> tuple[Tensor, Tensor]:
     tokens, n, dim = x.shape
     dx, dres, _, _ = operator("npu_mhc_post_backward")(grad, x, res, x.new_zeros(tokens, dim), res.new_zeros(tokens, n))

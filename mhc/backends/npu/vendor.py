@@ -4,6 +4,7 @@ import functools
 import importlib
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -87,6 +88,15 @@ def operator(name: str) -> Callable[..., Any]:
     if not hasattr(namespace, name):
         raise UnavailableError(f"this {package} has no {name}: upgrade it")
     return getattr(namespace, name)
+
+
+def on_trial(device: torch.device) -> AbstractContextManager[Any]:
+    """Launch operators from this thread, so that a refusal is an exception and the device stays usable.
+
+    With TASK_QUEUE_ENABLE=2 the task queue's thread checks their arguments, and a refusal there ends the queue.
+    """
+    runtime = imported("torch_npu").npu
+    return runtime.stream(runtime.SyncLaunchStream(device))
 
 
 def unless_empty(function: Function) -> Function:

@@ -1,4 +1,4 @@
-"""What the stand-ins share. They compute in NumPy, so no gradient can leak through them."""
+"""What the mocks share. They compute in NumPy, so no gradient can leak through them."""
 
 import numpy as np
 import torch

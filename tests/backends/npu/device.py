@@ -1,29 +1,29 @@
-"""A pretend `npu` device for a whole process, to show that training puts and keeps its work there.
+"""A mock `npu` device for a whole process. Its tensors hold CPU memory, and it refuses what `rules` says.
 
-Its tensors hold CPU memory, but like a real device's they refuse to meet CPU tensors, NumPy or fp64.
 Nothing here can be undone, so only a subprocess calls `install`, through the torch_npu that `package` writes.
 """
 
 import functools
 import os
+import subprocess
 import sys
-from contextlib import nullcontext
 from pathlib import Path
-from types import ModuleType
 
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard import _fsdp_init
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
+
+from tests.backends.npu import rules
+from tests.backends.npu.arrays import need
 
 aten = torch.ops.aten
-COUNT = 2
 FACTORIES = [
     *(aten.empty.memory_format, aten.empty_strided.default, aten.eye.default, aten.eye.m),
     *(aten.arange.default, aten.arange.start, aten.arange.start_step),
 ]
-TAKE_CPU_TENSORS = {aten.copy_, aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
-AUTOCAST = [aten.linear.default, aten.scaled_dot_product_attention.default]
+AUTOCAST = [aten.linear, aten.scaled_dot_product_attention, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm]
+WAIT = torch.ops._c10d_functional.wait_tensor
 _alive = []  # Registrations last as long as their objects do.
 
 
@@ -32,7 +32,8 @@ class OnNPU(torch.Tensor):
 
     @staticmethod
     def __new__(cls, held):
-        assert held.dtype != torch.float64, "an NPU has no fp64"
+        need(held.dtype != torch.float64, "an NPU has no fp64")
+        torch.npu.init()
         self = cls._make_wrapper_subclass(
             cls, held.shape, held.stride(), held.storage_offset(), dtype=held.dtype, device="npu:0"
         )
@@ -53,14 +54,19 @@ class OnNPU(torch.Tensor):
         kwargs = kwargs or {}
         if not all(issubclass(kind, cls) for kind in types):
             return NotImplemented
-        if op.namespace == "mhc":  # Its Python code must see the device.
-            return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1), *args, **kwargs)
-        if op.overloadpacket is aten.to:  # Within an op, it arrives whole.
-            return op.decompose(*args, **kwargs)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if op.overloadpacket not in TAKE_CPU_TENSORS and any(t.ndim and not isinstance(t, cls) for t in tensors):
-            raise RuntimeError(f"{op} was given tensors on both the NPU and the CPU")
-        given = {id(_on_host(tensor)): tensor for tensor in tensors} if op._schema.is_mutable else {}
+        if op.namespace in ("mhc", "_c10d_functional"):  # Their code must see the device.
+            results = op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1), *args, **kwargs)
+            if op.namespace == "mhc" or op.overloadpacket is WAIT:
+                return results
+            return tree_map_only(torch.Tensor, WAIT, results)  # A later wait, on a view, would not find the work.
+        if op.namespace == "aten" and op.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
+            return op.decompose(*args, **kwargs)  # Within an op, it arrives whole.
+        with torch.npu.launching():
+            rules.check(os.environ["MOCK_CHIP"], op, args, kwargs)
+        given = {id(_on_host(tensor)): tensor for tensor in rules.tensors_in(args, kwargs)}
+        given = given if op._schema.is_mutable or op.namespace == "c10d" else {}
+        if op.namespace == "c10d":
+            args = [_over_gloo(arg) if _is_group(arg) else arg for arg in args]
         leaves_device = kwargs.get("device") is not None and kwargs["device"].type != "npu"
         results = op(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
         if leaves_device:
@@ -98,51 +104,29 @@ def _move_for_fsdp(parameters, buffers, device):
             torch.utils.swap_tensors(tensor, torch.nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved)
 
 
-def _gloo(store, rank, size, timeout):
+def _hccl(store, rank, size, timeout):
     return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
-def nothing(*args, **kwargs):
-    return None
+def _is_group(value):
+    return isinstance(value, torch.ScriptObject) and value._type().name() == "ProcessGroup"
 
 
-class Stream:
-    """All work is done at once, so there is never anything to wait for."""
-
-    __init__ = wait_stream = wait_event = synchronize = nothing
-
-    def record_event(self):
-        return torch.cpu.Event()
-
-
-def _device_module(module):
-    """What torch and the trainer ask of `torch.npu`."""
-    module.__dict__.update(
-        dict.fromkeys(["manual_seed", "manual_seed_all", "empty_cache", "synchronize"], nothing),
-        reset_peak_memory_stats=nothing,
-        chosen=[],
-        set_device=lambda device: module.chosen.append(device),
-        current_device=lambda: 0,
-        device_count=lambda: COUNT,
-        is_available=lambda: True,
-        is_initialized=lambda: True,
-        is_bf16_supported=lambda: True,
-        _is_in_bad_fork=lambda: False,
-        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
-        max_memory_allocated=lambda device: 2**20,
-        Stream=Stream,
-        current_stream=Stream,
-        stream=lambda _: nullcontext(),
-        Event=torch.cpu.Event,
-    )
-    return module
+def _over_gloo(boxed):
+    """An "hccl" group serves the NPU alone, like the real one. This twin carries its tensors' CPU memory."""
+    group = dist.ProcessGroup.unbox(boxed)
+    twin, gloo = dist.ProcessGroup(group.rank(), group.size()), dist.ProcessGroup.BackendType.GLOO
+    twin._register_backend(torch.device("cpu"), gloo, group._get_backend(torch.device("npu")))
+    twin._set_default_backend(gloo)
+    return twin.boxed()
 
 
 def install(package):
     """Do what importing torch_npu does: add the device, its autocast, "hccl" and the operators."""
     from tests.backends.npu import host
 
-    package.npu = sys.modules["torch_npu.npu"] = _device_module(ModuleType("torch_npu.npu"))
+    machine = host.simulated(os.environ["MOCK_CHIP"], device_type="npu")
+    package.calls, package.npu = machine.__enter__(), sys.modules["torch_npu.npu"]
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("npu", package.npu)
     kernels, others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for op in FACTORIES:
@@ -150,19 +134,26 @@ def install(package):
     kernels.impl("_copy_from", _copy, "PrivateUse1")
     others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for op in AUTOCAST:
-        kernels.impl(op, functools.partial(_autocast, op), "AutocastPrivateUse1")
-    dist.Backend.register_backend("hccl", _gloo, devices=["npu", "cpu"])
+        kernels.impl(op.default, functools.partial(_autocast, op.default), "AutocastPrivateUse1")
+    dist.Backend.register_backend("hccl", _hccl, devices=["npu"])
     _fsdp_init._move_states_to_device = _move_for_fsdp
-    machine = host.simulated(os.environ["PRETEND_CHIP"], device_type="npu")
-    package.calls = machine.__enter__()
     _alive.extend([kernels, others, machine])
 
 
 def package(folder, chip):
-    """The environment of a process in which `import torch_npu` installs the pretend device."""
-    Path(folder, "torch_npu").mkdir()
+    """The environment of a process in which `import torch_npu` installs the mock device."""
+    Path(folder, "torch_npu").mkdir(exist_ok=True)
     Path(folder, "torch_npu", "__init__.py").write_text(
         "import sys\nfrom tests.backends.npu.device import install\ninstall(sys.modules[__name__])\n"
     )
     path = os.pathsep.join([str(folder), str(Path(__file__).parents[3])])
-    return os.environ | {"PYTHONPATH": path, "PRETEND_CHIP": chip}
+    return os.environ | {"PYTHONPATH": path, "MOCK_CHIP": chip}
+
+
+def run(folder, chip, *arguments, **variables):
+    """Run Python with these arguments on a machine with this chip, and return what it printed."""
+    command, environment = [sys.executable, *map(str, arguments)], package(folder, chip) | variables
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "mhc: " not in done.stderr, done.stderr  # The warning of a fallback.
+    return done.stdout

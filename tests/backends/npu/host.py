@@ -1,4 +1,4 @@
-"""A pretend Ascend machine: the vendor's schemas, with CPU stand-ins behind them, under the real adapter."""
+"""A mock Ascend machine: the vendor's schemas, with CPU mocks behind them, under the real adapter."""
 
 import functools
 import sys
@@ -13,57 +13,58 @@ import torch
 
 from mhc.backends import choice
 from mhc.backends.npu import vendor
-from tests.backends.npu import standin_mhc, standin_moe, wheel
-from tests.backends.npu.arrays import need
+from tests.backends.npu import mock_experts, mock_mhc, mock_moe, wheel
+from tests.backends.npu.arrays import HALF, need
+from tests.backends.npu.runtime import Runtime
 
 SOC_VERSIONS = {"a2": 220, "a3": 253, "950": 260, "310p": 200}
 OLDER, NEWER, EVERY = ("a2", "a3"), ("950",), ("a2", "a3", "950")
 
-# Each operator of torch_npu: its stand-in, and the chips that have a kernel for it.
+# Each operator of torch_npu: its mock, and the chips that have a kernel for it.
 NATIVE = {
-    "npu_mhc_sinkhorn": (standin_mhc.sinkhorn, NEWER),
-    "npu_mhc_sinkhorn_backward": (standin_mhc.sinkhorn_backward, NEWER),
-    "npu_mhc_pre": (standin_mhc.pre, NEWER),
-    "npu_mhc_pre_backward": (standin_mhc.pre_backward, NEWER),
-    "npu_mhc_post": (standin_mhc.post, NEWER),
-    "npu_mhc_post_backward": (standin_mhc.post_backward, NEWER),
-    "npu_moe_init_routing_quant": (standin_moe.init_routing_quant, EVERY),
-    "npu_moe_init_routing_v2": (standin_moe.init_routing_v2, EVERY),
-    "npu_moe_token_unpermute": (standin_moe.token_unpermute, OLDER),
-    "npu_moe_token_unpermute_grad": (standin_moe.token_unpermute_grad, OLDER),
-    "npu_moe_finalize_routing": (standin_moe.finalize_routing, EVERY),
-    "npu_swiglu": (standin_moe.swiglu, EVERY),
-    "npu_swiglu_backward": (standin_moe.swiglu_backward, EVERY),
-    "npu_grouped_matmul": (standin_moe.grouped_matmul, EVERY),
+    "npu_mhc_sinkhorn": (mock_mhc.sinkhorn, NEWER),
+    "npu_mhc_sinkhorn_backward": (mock_mhc.sinkhorn_backward, NEWER),
+    "npu_mhc_pre": (mock_mhc.pre, NEWER),
+    "npu_mhc_pre_backward": (mock_mhc.pre_backward, NEWER),
+    "npu_mhc_post": (mock_mhc.post, NEWER),
+    "npu_mhc_post_backward": (mock_mhc.post_backward, NEWER),
+    "npu_moe_init_routing_quant": (mock_moe.init_routing_quant, EVERY),
+    "npu_moe_init_routing_v2": (mock_moe.init_routing_v2, EVERY),
+    "npu_moe_token_unpermute": (mock_moe.token_unpermute, EVERY),
+    "npu_moe_token_unpermute_grad": (mock_moe.token_unpermute_grad, EVERY),
+    "npu_moe_finalize_routing": (mock_moe.finalize_routing, EVERY),
+    "npu_swiglu": (mock_experts.swiglu, EVERY),
+    "npu_swiglu_backward": (mock_experts.swiglu_backward, EVERY),
+    "npu_grouped_matmul": (mock_experts.grouped_matmul, EVERY),
 }
 
 # omni_training_custom_ops is on no package index, so these schemas are written from its documents and callers.
 OMNI = {
     "npu_sinkhorn": (
-        standin_mhc.omni_sinkhorn,
+        mock_mhc.omni_sinkhorn,
         "(Tensor x, *, int out_flag=0, float eps=1e-6, int num_iters=20) -> (Tensor, Tensor, Tensor)",
     ),
     "npu_sinkhorn_grad": (
-        standin_mhc.omni_sinkhorn_grad,
+        mock_mhc.omni_sinkhorn_grad,
         "(Tensor grad_output, Tensor norm_out, Tensor sum_out) -> Tensor",
     ),
     "npu_manifold_constrained_hyper_connection_pre": (
-        standin_mhc.pre,
+        mock_mhc.omni_pre,
         "(Tensor x, Tensor phi, Tensor alpha, Tensor bias, *, Tensor? gamma=None, int out_flag=0, "
         "float norm_eps=1e-6, float hc_eps=1e-6) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     ),
     "npu_manifold_constrained_hyper_connection_pre_grad": (
-        standin_mhc.pre_backward,
+        mock_mhc.omni_pre_grad,
         "(Tensor x, Tensor phi, Tensor alpha, Tensor dh_in, Tensor dh_post, Tensor dh_res, Tensor inv_rms, "
         "Tensor h_mix, Tensor h_pre, Tensor h_post, *, Tensor? gamma=None, float hc_eps=1e-6, "
         "Tensor? grad_x_post=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     ),
     "npu_ai_infra_manifold_constrained_hyper_connection_post": (
-        standin_mhc.post,
+        mock_mhc.post,
         "(Tensor x, Tensor h_res, Tensor h_out, Tensor h_post) -> Tensor",
     ),
     "npu_ai_infra_mhc_post_grad": (
-        standin_mhc.post_backward,
+        mock_mhc.post_backward,
         "(Tensor grad_output, Tensor x, Tensor h_res, Tensor h_out, Tensor h_post) -> (Tensor, Tensor, Tensor, Tensor)",
     ),
 }
@@ -71,6 +72,9 @@ OMNI = {
 
 def real_npu():
     return hasattr(torch, "npu") and torch.npu.is_available()
+
+
+needs_the_mock = pytest.mark.skipif(real_npu(), reason="a process has room for one such device")
 
 
 @contextmanager
@@ -95,12 +99,15 @@ def simulated(chip, *, cann=None, without=(), replaced=None, device_type="cpu"):
         pytest.skip("the real torch_npu has registered the operators already")
     cann = cann or ("9.1.0" if chip == "950" else "9.0.0")
     calls, kernels = [], {name: kernel for name, (kernel, _) in (NATIVE | OMNI).items()}
-    kernels["npu_moe_init_routing_v2"] = functools.partial(standin_moe.init_routing_v2, old_cann=cann < "9")
+    kernels["npu_moe_init_routing_v2"] = functools.partial(mock_moe.init_routing_v2, old_cann=cann < "9")
+    for name in ("npu_moe_finalize_routing", "npu_grouped_matmul"):
+        kernels[name] = functools.partial(kernels[name], chip=chip)
     kernels |= replaced or {}
+    runtime = Runtime(device_type)
 
     def run(name, chips, *args, **keywords):
-        need(chip in chips, f"the {chip} has no kernel for {name}")
-        with np.errstate(all="ignore"):
+        with runtime.launching(), np.errstate(all="ignore"):
+            need(chip in chips, f"the {chip} has no kernel for {name}")
             results = kernels[name](*args, **keywords)
         calls.append((name, args, keywords, results))
         return results
@@ -114,7 +121,7 @@ def simulated(chip, *, cann=None, without=(), replaced=None, device_type="cpu"):
             for name in entries.keys() - set(without):
                 library.define(entries[name][0])
                 library.impl(name, functools.partial(run, name, entries[name][1]), "CPU")
-        for name, module in _modules(chip, cann).items():
+        for name, module in _modules(chip, cann, runtime).items():
             if name.partition(".")[0] not in without and name not in sys.modules:
                 sys.modules[name] = module
                 stack.callback(sys.modules.pop, name)
@@ -138,24 +145,40 @@ def fresh_process():
             cache.cache_clear()
 
 
-def _modules(chip, cann):
-    names = "torch_npu", "torch_npu.npu", "torch_npu.npu._backends", "torch_npu.npu.utils", "omni_training_custom_ops"
+def _modules(chip, cann, runtime):
+    def soc_version():
+        runtime.init()
+        return SOC_VERSIONS[chip]
+
+    names = "torch_npu", "torch_npu.npu._backends", "torch_npu.npu.utils", "omni_training_custom_ops"
     modules = {name: module_from_spec(ModuleSpec(name, None)) for name in names}
-    modules["torch_npu.npu._backends"].get_soc_version = lambda: SOC_VERSIONS[chip]
+    modules["torch_npu"].npu = modules["torch_npu.npu"] = runtime
+    modules["torch_npu.npu._backends"].get_soc_version = soc_version
     modules["torch_npu.npu.utils"].get_cann_version = lambda module="CANN": cann
     return modules
 
 
-LACKS = set()
+# What the contract suite expects the back end to refuse, from the vendor's documents and not from the adapter.
+LACKS = {"write_read", "quantized_mm"}
 
 
 def refuses(call, chip):
-    """The calls, among those of the contract suite's sizes, that the vendor's documents rule out."""
-    if call.op in ("sinkhorn", "read_streams", "write_streams") and call.streams not in (4, 6, 8):
-        return True
-    if call.op in ("read_streams", "write_streams"):
-        half = call.dtype in (torch.float16, torch.bfloat16)
-        return not half or call.dim < 512 or call.dim % 64 != 0 or call.kind != "mhc"
-    if call.op == "dispatch":
-        return call.quant == "fp8" or (call.bins.capacity is not None and not 1 <= call.bins.capacity <= call.tokens)
-    return call.clamped
+    sinkhorn = call.streams in (4, 6, 8) and call.iters <= 100
+    streams = call.streams in (4, 6, 8) and call.dtype in HALF and call.dim % 64 == 0 and 512 <= call.dim <= 16384
+    narrow = chip == "950" or call.streams * call.dim < 2**16
+    bins = call.bins
+    # The routing and the matmuls each spend one of the vendor's experts on the rows that are nobody's.
+    routable = bins is None or (
+        bins.num_experts < 10240 and (bins.capacity is None or 1 <= bins.capacity <= call.tokens)
+    )
+    groups = call.experts < 1024 and max(call.dim, call.out_dim) < 2**16
+    fits = {
+        "sinkhorn": sinkhorn,
+        "read_streams": sinkhorn and streams and narrow and call.kind == "mhc",
+        "write_streams": streams,
+        "dispatch": routable,
+        "combine": call.top_k <= 512 and call.tokens * call.top_k < 2**24 - 1,
+        "swiglu": not call.clamped,
+        "grouped_mm": groups,
+    }[call.op]
+    return not fits or call.dtype == torch.float64 or (call.quant == "fp8" and chip != "950")

@@ -13,16 +13,19 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import mhc
 from mhc import ops
-from mhc.backends import UnavailableError, npu, selfcheck
-from mhc.backends.interface import OPS, Bins, Call
+from mhc.backends import UnavailableError, interface, npu, selfcheck
+from mhc.backends.interface import Bins, Call
+from mhc.backends.npu import streams
 from mhc.models import Transformer
 from tests import reference
-from tests.backends.npu import host, standin_mhc, wheel
+from tests.backends.npu import host, mock_mhc, wheel
 from tests.compare import assert_near, forward_backward
+from tests.contract.test_streams import connection, connection_formula
 from tests.training.jobs import composed
 
 pytestmark = pytest.mark.filterwarnings("error:mhc")
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
+OPS = [op for op in interface.OPS if op not in host.LACKS]
 ALL_FUSED = dict.fromkeys(OPS, "npu")
 CONNECTION = ("sinkhorn", "read_streams", "write_streams")
 
@@ -93,10 +96,12 @@ def test_fp32_streams_stay_fp32_and_still_get_the_vendors_sinkhorn(chip, sinkhor
         ({}, ()),
         ({"dim": 448}, CONNECTION[1:]),
         ({"dim": 544}, CONNECTION[1:]),
-        ({"dim": 16384}, ()),
+        ({"dim": 16320}, ()),
+        ({"dim": 16384}, ("read_streams",)),
+        ({"dim": 8192, "streams": 8}, ("read_streams",)),
         ({"dim": 16448}, CONNECTION[1:]),
         ({"dim": 65536}, (*CONNECTION[1:], "grouped_mm")),
-        ({"tokens": 65537}, CONNECTION[1:]),
+        ({"tokens": 65537}, ()),
         ({"streams": 5}, CONNECTION),
         ({"iters": 101}, CONNECTION[:2]),
         ({"kind": "lite"}, ("read_streams",)),
@@ -104,7 +109,6 @@ def test_fp32_streams_stay_fp32_and_still_get_the_vendors_sinkhorn(chip, sinkhor
         ({"top_k": 513}, ("combine",)),
         ({"clamped": True}, ("swiglu",)),
         ({"experts": 1024}, ("grouped_mm",)),
-        ({"quant": "fp8"}, ("dispatch",)),
         ({"bins": Bins(10240, 0, 10240)}, ("dispatch",)),
         ({"bins": Bins(8, 0, 8, 10)}, ("dispatch",)),
     ],
@@ -113,6 +117,45 @@ def test_fp32_streams_stay_fp32_and_still_get_the_vendors_sinkhorn(chip, sinkhor
 def test_each_op_falls_back_alone_and_quietly_outside_its_limits(changes, outside):
     with host.simulated("a2"):
         assert chosen(**changes) == ALL_FUSED | dict.fromkeys(outside, "portable")
+
+
+def test_the_950_reads_streams_too_wide_for_an_a2():
+    with host.simulated("950"):
+        assert chosen(dim=16384) == ALL_FUSED
+
+
+@pytest.mark.parametrize("request_", ["auto", "npu"])
+@pytest.mark.parametrize("capacity", [None, 2])
+def test_fp8_is_an_error_where_even_the_portable_path_could_not_cast_to_it(request_, capacity):
+    with host.simulated("a3"), mhc.use_backend(request_), pytest.raises(UnavailableError, match="A3 has no fp8"):
+        ops.dispatch(torch.ones(2, 8), torch.zeros(2, 1).int(), 1, quant="fp8", capacity=capacity)
+
+
+@pytest.mark.parametrize("chip", ["950", "a2"])
+def test_sinkhorn_of_more_tokens_than_one_call_takes(chip):
+    logits = torch.randn(65537, 4, 4)
+    with host.simulated(chip), mhc.use_backend("npu"):
+        got = forward_backward(lambda x: ops.sinkhorn(x, 1), logits)
+    assert_near(got, forward_backward(lambda x: reference.sinkhorn(x, 1), logits.double()), 1e-4)
+
+
+@pytest.mark.parametrize("chip", ["950", "a2"])
+def test_a_connection_of_more_tokens_than_one_call_takes(chip, monkeypatch):
+    assert streams.MOST_TOKENS == mock_mhc.MOST_TOKENS
+    for module in (streams, mock_mhc):  # At the real limit the streams would take gigabytes.
+        monkeypatch.setattr(module, "MOST_TOKENS", 4)
+    inputs = torch.randn(9, 4, 512).half(), *reference.parameters(4, 512)
+    with host.simulated(chip), mhc.use_backend("npu"):
+        got = forward_backward(connection, *inputs)
+    assert_near(got, forward_backward(connection_formula, *(x.double() for x in inputs)), 5e-3)
+
+
+def test_the_950_combines_half_precision_rows_as_they_are_and_has_a_fused_gradient():
+    rows, dest = torch.randn(4, 8).to(BF16), torch.tensor([2, -1, 0, 3])
+    with host.simulated("950") as calls, mhc.use_backend("npu"):
+        forward_backward(ops.combine, rows, dest, torch.rand(2, 2))
+    wanted = [("npu_moe_finalize_routing", BF16), ("npu_moe_token_unpermute_grad", BF16)]
+    assert [(name, args[0].dtype) for name, args, *_ in calls] == wanted
 
 
 @pytest.mark.parametrize(
@@ -143,11 +186,11 @@ def test_naming_the_back_end_for_cpu_tensors_is_an_error():
 
 
 def transposed_post(x, h_res, h_out, h_post):
-    return standin_mhc.post(x, h_res.mT, h_out, h_post)
+    return mock_mhc.post(x, h_res.mT, h_out, h_post)
 
 
 def transposed_gradient(*inputs, **options):
-    return standin_mhc.pre_backward(*inputs[:5], inputs[5].mT, *inputs[6:], **options)
+    return mock_mhc.pre_backward(*inputs[:5], inputs[5].mT, *inputs[6:], **options)
 
 
 def crashing(*inputs):
@@ -163,7 +206,9 @@ def crashing(*inputs):
         ("950", "npu_mhc_post", crashing, "write_streams", "libopapi"),
     ],
 )
-def test_the_self_check_catches_a_wrong_kernel(chip, operator, kernel, op, why):
+def test_the_self_check_catches_a_wrong_kernel(chip, operator, kernel, op, why, monkeypatch):
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")  # A refusal on the queue's thread would end all later operators.
+
     def layer(read, write):
         return lambda x, *parameters: write(x, *read(x, *parameters))
 
@@ -217,10 +262,11 @@ VARIANTS = [call(op) for op in OPS] + [
     for quant in ("none", "int8", "int8-static")
     for bins in (Bins(8, 1, 7), Bins(8, 0, 8, 5))
 ]
+VARIANTS = {"a2": VARIANTS, "950": [*VARIANTS, call("dispatch", quant="fp8")]}
 
 
 class Recorder(TorchDispatchMode):
-    """Notes the adapter's ops. A mode does not see into an op, so the stand-ins' are left out."""
+    """Notes the adapter's ops. A mode does not see into an op, so the mocks' are left out."""
 
     def __init__(self):
         super().__init__()
@@ -234,8 +280,8 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("chip", ["950", "a2"])
-def test_the_adapter_never_waits_on_the_device(chip):
-    trials = [selfcheck.trial(variant) for variant in VARIANTS]
+def test_the_adapter_has_no_host_sync(chip):
+    trials = [selfcheck.trial(variant) for variant in VARIANTS[chip]]
     with host.simulated(chip), Recorder() as recorder, mock.patch.object(torch.Tensor, "tolist", None):
         for trial in trials:
             trial(npu)
@@ -260,11 +306,11 @@ def shape_functions():
     return types.MappingProxyType(found)
 
 
-def test_the_vendors_shape_functions_accept_our_calls_and_agree_with_the_stand_ins(shape_functions):
+def test_the_vendors_shape_functions_accept_our_calls_and_agree_with_the_mocks(shape_functions):
     recorded = []
     for chip in ("950", "a2"):
         with host.simulated(chip) as calls:
-            for variant in VARIANTS:
+            for variant in VARIANTS[chip]:
                 selfcheck.trial(variant)(npu)
         recorded += [entry for entry in calls if entry[0] in shape_functions]
     for name, args, keywords, results in recorded:

@@ -1,13 +1,15 @@
-"""The stand-ins are worth something only if they refuse what the device would."""
+"""The mocks are worth something only if they refuse what the device would."""
 
+import json
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from mhc.backends import choice
-from tests.backends.npu import host, wheel
+from tests.backends.npu import device, host, wheel
 
 X, IDS = torch.ones(3, 8), torch.tensor([[0], [1], [0]], dtype=torch.int32)
 
@@ -19,6 +21,23 @@ def post(n=4, dim=512, dtype=torch.bfloat16):
 
 def grouped(ends, **options):
     return torch.ops.npu.npu_grouped_matmul([X], [torch.ones(2, 8, 4)], group_list=ends, split_item=2, **options)
+
+
+def quantised(dtype, result):
+    scales = {"scale": [torch.ones(1, 4)], "per_token_scale": [torch.ones(3)]}
+    groups = {"group_list": torch.tensor([3]), "split_item": 2, "group_type": 0}
+    return torch.ops.npu.npu_grouped_matmul(
+        [X.to(dtype)], [torch.ones(1, 8, 4).to(dtype)], output_dtype=result, **scales, **groups
+    )
+
+
+def finalize(rows):
+    return torch.ops.npu.npu_moe_finalize_routing(rows, None, None, None, torch.ones(3, 1), IDS[:, 0], None, 2)
+
+
+def wide_read():
+    x = torch.ones(1, 4, 16384, dtype=torch.bfloat16)
+    return torch.ops.custom.npu_manifold_constrained_hyper_connection_pre(x, X, X, X)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +53,12 @@ def grouped(ends, **options):
         ("a2", lambda: torch.ops.npu.npu_moe_init_routing_quant(X, IDS - 1), "ids must be"),
         ("a2", lambda: torch.ops.npu.npu_moe_init_routing_v2(X, IDS, expert_num=2), "active_expert_range"),
         ("a2", lambda: torch.ops.npu.npu_moe_token_unpermute(X, IDS[:, 0], torch.ones(3, 1)), "permutation"),
+        ("950", lambda: torch.ops.npu.npu_mhc_sinkhorn(torch.ones(65537, 4, 4), out_flag=1), "at most 65536"),
+        ("a2", wide_read, "at most 65535"),
+        ("a2", lambda: finalize(X.bfloat16()), "scales must be one of"),
+        ("a2", lambda: quantised(torch.float8_e4m3fn, torch.bfloat16), "x must be one of"),
+        ("a2", lambda: quantised(torch.int8, torch.bfloat16), "makes no torch.bfloat16"),
+        ("950", lambda: quantised(torch.int8, torch.float32), "makes no torch.float32"),
         ("a2", lambda: grouped(torch.tensor([1, 3])), "group_type"),
         ("a2", lambda: grouped(torch.tensor([1, 2]), group_type=0), "cover every row"),
     ],
@@ -41,6 +66,43 @@ def grouped(ends, **options):
 def test_calls_outside_the_contract_are_refused(chip, action, why):
     with host.simulated(chip), pytest.raises(RuntimeError, match=why):
         action()
+
+
+@host.needs_the_mock
+def test_the_device_refuses_what_an_a2_would(tmp_path):
+    mixed = "both the NPU and the CPU"
+    refused = {
+        "reset before the start": "did you call init?",
+        "a third device": "no NPU 2",
+        "add a host tensor": mixed,
+        "add into a host scalar": mixed,
+        "stack with a host scalar": mixed,
+        "index a host tensor": mixed,
+        "a host generator": "generator",
+        "fp64": "no fp64",
+        "cast to fp8": "cannot cast",
+        "cast from fp8": "cannot cast",
+        "sort integers": "auxiliary CPU",
+        "an op without a kernel": "no kernel",
+        "reduce a host tensor": "device type cpu",
+        "send a host tensor": mixed,
+        "reduce a strided tensor": "contiguous",
+        "reduce uint32": "cannot reduce",
+    }
+    outcomes = json.loads(device.run(tmp_path, "a2", "-m", "tests.backends.npu.refusals"))
+    assert {name for name, error in outcomes.items() if error} == refused.keys(), outcomes
+    for name, why in refused.items():
+        assert why in outcomes[name]
+
+
+@pytest.mark.parametrize(("level", "survives"), [("1", True), ("2", False)])
+def test_a_refusal_ends_the_task_queue_at_level_2(monkeypatch, level, survives):
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", level)
+    with host.simulated("950"):
+        with pytest.raises(RuntimeError, match="n must be"):
+            post(n=3)
+        with nullcontext() if survives else pytest.raises(RuntimeError, match="the task queue has ended"):
+            post()
 
 
 def test_uninitialised_results_are_garbage():

@@ -1,9 +1,9 @@
-"""Training under Lightning, on the pretend device of `device`."""
+"""Training under Lightning, on the mock device of `device`."""
 
 import json
-import subprocess
-import sys
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,69 +11,107 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 
 import mhc
+from mhc.cli import main
 from mhc.errors import UsageError
 from mhc.training import npu
-from mhc.training.hardware import choose_hardware
+from mhc.training.hardware import choose_hardware, reset_peak_memory
+from mhc.training.run import train
 from tests.backends.npu import device, host
+from tests.backends.npu.runtime import Runtime
 from tests.training import jobs
 
 FUSED = dict.fromkeys(["read_streams", "write_streams", "dispatch", "grouped_mm", "swiglu", "combine"], "npu")
-SMALL = {"model__dim": 512, "model__layers": 1, "model__stream_dtype": "bfloat16", "data__batch_size": 4}
-SMALL |= {"data__val_fraction": 0.002, "trainer__max_steps": 2, "checkpoint__every": 0}
+TEXT = Path(__file__).parents[3] / "docs" / "ascend.md"
+# The preset, made small. What the operators' limits bear on stays within them.
+SMALL = {"model.dim": 512, "model.layers": 1, "model.hidden_dim": 16, "model.num_experts": 8, "model.sinkhorn_iters": 4}
+SMALL |= {"data.path": TEXT, "data.seq_len": 8, "data.batch_size": 4, "data.micro_batch_size": 2}
+SMALL |= {"data.val_fraction": 0.003, "optim.warmup_steps": 1, "optim.total_steps": 3, "sample.tokens": 3}
+SMALL |= {"trainer.max_steps": 3, "trainer.val_check_interval": 1, "trainer.log_every_n_steps": 1}
 
-# `auto` must find the device. The hooks note where the work is done, and in which dtype.
-ONE_DEVICE = """
+# Runs `mhc` once for each command line. Then it prints the devices chosen, and the dtypes that the operators got.
+COMMANDS = """
 import json, sys
-from mhc.training.run import train
-from lightning.pytorch import Callback
+from mhc.cli import main
 
-class Watch(Callback):
-    def on_train_start(self, trainer, module):
-        module.model.register_forward_hook(lambda _, inputs, logits: seen.add(f"{logits.device.type} {logits.dtype}"))
-
-seen = set()
-train(json.loads(sys.argv[1]), [Watch()])
-print(json.dumps([sorted(seen), list(map(str, sys.modules["torch_npu"].npu.chosen))]))
+for arguments in json.loads(sys.argv[1]):
+    assert main(arguments) == 0
+import torch_npu
+dtypes = {str(args[0][0].dtype) for name, args, *_ in torch_npu.calls if name == "npu_grouped_matmul"}
+print(json.dumps([sorted(set(torch_npu.npu.chosen)), sorted(dtypes)]))
 """
 
 
-def run(tmp_path, chip, *arguments):
-    command, environment = [sys.executable, *arguments], device.package(tmp_path, chip)
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def command(run, *changes):
+    words = SMALL | {"run_dir": run, "resume": "auto"} | dict(change.split("=") for change in changes)
+    return ["train", "experiment=npu", *(f"{key}={value}" for key, value in words.items())]
 
 
-def on_the_cpu(tmp_path):
+def mhc_on(chip, tmp_path, *commands, **variables):
+    return device.run(tmp_path, chip, "-c", COMMANDS, json.dumps(commands), **variables)
+
+
+def assert_trains_as_the_cpu_does(run, *changes):
+    """The CPU takes its steps in one go, on the portable path."""
     with mhc.use_backend("portable"):
-        jobs.job(tmp_path / "cpu", **SMALL, trainer__precision="bf16-mixed")
-    return tmp_path / "cpu"
+        assert main(command(run.parent / "cpu", *changes, "trainer.accelerator=cpu")) == 0
+    for name in ("loss", "grad_norm", "val_loss"):
+        assert len(jobs.column(run, name)) == 3
+        assert jobs.column(run, name) == pytest.approx(jobs.column(run.parent / "cpu", name), rel=0.03), name
 
 
-@pytest.mark.skipif(host.real_npu(), reason="a process has room for one such device")
-def test_auto_trains_on_one_npu_in_bf16_with_every_op_fused(tmp_path):
-    config = jobs.settings(tmp_path / "run", **SMALL, trainer__accelerator="auto")
-    seen, chosen = json.loads(run(tmp_path, "950", "-c", ONE_DEVICE, json.dumps(config)).splitlines()[-1])
-    assert (seen, set(chosen)) == (["npu torch.bfloat16"], {"npu:0"})
-    assert jobs.summary(tmp_path / "run")["backends"] == FUSED
-    assert jobs.saved_step(tmp_path / "run") == 2
-    assert_same_training(tmp_path / "run", on_the_cpu(tmp_path))
+@host.needs_the_mock
+@pytest.mark.parametrize(("chip", "quant"), [("a2", "int8"), ("950", "fp8")])
+def test_the_preset_starts_trains_validates_saves_resumes_and_samples(tmp_path, chip, quant):
+    run, changes = tmp_path / "run", [f"model.quant={quant}"]
+    start = command(run, *changes, "trainer.max_steps=2")
+    resume = command(run, *changes, "trainer.accelerator=auto", "trainer.precision=auto")
+    printed = mhc_on(chip, tmp_path, start, resume, TASK_QUEUE_ENABLE="2")
+    assert printed.count("1 x npu in bf16-mixed") == printed.count("Sample:") == 2
+    assert "Resuming after step 2" in printed
+    assert json.loads(printed.splitlines()[-1]) == [[0], ["torch.bfloat16"]]
+    assert (jobs.saved_step(run), jobs.summary(run)["backends"]) == (3, FUSED)
+    assert_trains_as_the_cpu_does(run, *changes)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(host.real_npu(), reason="a process has room for one such device")
-def test_two_npus_share_the_experts(tmp_path):
-    changes = {"trainer__accelerator": "npu", "trainer__devices": 2, "parallel__experts": 2}
-    script = "import json, sys; from mhc.training.run import train; train(json.loads(sys.argv[1]))"
-    run(tmp_path, "a2", "-c", script, json.dumps(jobs.settings(tmp_path / "run", **SMALL, **changes)))
-    summary = jobs.summary(tmp_path / "run")
-    assert (summary["ranks"], summary["backends"]) == (2, FUSED)
-    assert_same_training(tmp_path / "run", on_the_cpu(tmp_path))
+@host.needs_the_mock
+@pytest.mark.parametrize(
+    ("chip", "changes"),
+    [
+        ("a2", ["parallel.experts=2", "checkpoint.sharded=true"]),
+        ("950", ["parallel.experts=2", "parallel.quantize_all=true", "model.quant=fp8"]),
+    ],
+)
+def test_two_npus_do_the_same(tmp_path, chip, changes):
+    run = tmp_path / "run"
+    words = [*changes, "trainer.devices=2"]
+    printed = mhc_on(chip, tmp_path, command(run, *words, "trainer.max_steps=2"), command(run, *words))
+    assert printed.count("Sample:") == 2
+    assert "Resuming after step 2" in printed
+    assert (jobs.summary(run)["ranks"], jobs.summary(run)["backends"]) == (2, FUSED)
+    assert_trains_as_the_cpu_does(run, *(word for word in changes if not word.startswith("parallel.")))
 
 
-def assert_same_training(run, other):
-    for name in ("loss", "grad_norm", "val_loss"):
-        assert jobs.column(run, name) == pytest.approx(jobs.column(other, name), rel=0.03), name
+@pytest.mark.parametrize("key", ["quant"])
+@pytest.mark.parametrize("chip", ["a2", "a3"])
+def test_fp8_is_refused_at_the_start_where_the_chip_has_none(tmp_path, four_npus, chip, key):
+    config = jobs.settings(tmp_path / "run", trainer__accelerator="npu", trainer__precision="bf16-mixed")
+    config["data"]["path"], config["model"][key] = "never read", "fp8"
+    with host.simulated(chip), pytest.raises(UsageError, match=f"{chip.upper()} has no fp8: use model.{key}=int8"):
+        train(config)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_a_gpus_peak_memory_is_reset_only_once_its_runtime_has_started(monkeypatch, started):
+    """CUDA and ROCm share this code, and like torch_npu raise before then."""
+    runtime = Runtime("cuda")
+    if started:
+        runtime.init()
+    monkeypatch.setattr(torch.cuda, "is_initialized", runtime.is_initialized)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", mock.Mock(wraps=runtime.reset_peak_memory_stats))
+    reset_peak_memory(torch.device("cuda", 1))
+    assert torch.cuda.reset_peak_memory_stats.call_count == started
 
 
 def hardware(**changes):
@@ -84,6 +122,8 @@ def hardware(**changes):
 def four_npus(monkeypatch):
     module = SimpleNamespace(is_available=lambda: True, device_count=lambda: 4, is_bf16_supported=lambda: True)
     monkeypatch.setattr(npu, "_npu", lambda: module)
+    # torch has no device type "npu" in this process.
+    monkeypatch.setattr(npu.NPUAccelerator, "get_parallel_devices", staticmethod(lambda _: [torch.device("meta")]))
 
 
 @pytest.mark.usefixtures("four_npus")
@@ -101,9 +141,7 @@ def test_devices_that_are_not_there_are_refused(devices):
 
 
 @pytest.mark.usefixtures("four_npus")
-def test_lightnings_own_choice_of_the_cpu_is_refused(monkeypatch):
-    # torch has no device type "npu" in this process.
-    monkeypatch.setattr(npu.NPUAccelerator, "get_parallel_devices", staticmethod(lambda _: [torch.device("meta")]))
+def test_lightnings_own_choice_of_the_cpu_is_refused():
     trainer = Trainer(accelerator=npu.NPUAccelerator(), devices=1, logger=False, enable_checkpointing=False)
     with pytest.raises(MisconfigurationException, match="the NPU accelerator was given the device cpu"):
         trainer.strategy.setup_environment()

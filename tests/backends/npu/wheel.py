@@ -40,6 +40,13 @@ def schemas():
 
 
 @functools.cache
+def aten_kernels():
+    """The ops of PyTorch's own that have a kernel, as "name" or "name.overload"."""
+    sections = re.findall(r"^(?:supported|autograd):\n(.*?)(?=^\w+:|\Z)", read(SCHEMAS), re.DOTALL | re.MULTILINE)
+    return set(re.findall(r"^(?:- |[- ] func: )(?!\w+:)([\w.]+)", "".join(sections), re.MULTILINE))
+
+
+@functools.cache
 def _fetch():
     """Fill the cache, or return pip's complaint."""
     CACHE.parent.mkdir(parents=True, exist_ok=True)

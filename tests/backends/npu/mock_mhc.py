@@ -1,17 +1,19 @@
-"""Stand-ins for the mHC operators, from the vendor's documents. A backward uses only what it is handed."""
+"""Mocks of the mHC operators, from the vendor's documents. A backward uses only what it is handed."""
 
 import numpy as np
 
 from tests.backends.npu.arrays import FP32, HALF, array, garbage, need, sigmoid, tensor
 
 ALIGNED = 8  # The 950 pads each row of its Sinkhorn buffers to this.
+MOST_TOKENS = 65536
 
 
-def _rounds(x, eps, num_iters):
+def _rounds(x, eps, num_iters, out_flag):
     """The result, and the matrix [2*iters, T, n, n] and divisor [2*iters, T, n] of each half round."""
     logits = array("x", x, FP32, None, x.shape[-1], x.shape[-1])
     need(logits.shape[-1] in (4, 6, 8), "n must be 4, 6 or 8")
     need(1 <= num_iters <= 100, "num_iters must be from 1 to 100")
+    need(not out_flag or len(x) <= MOST_TOKENS, f"with out_flag=1, T must be at most {MOST_TOKENS}")
     powers = np.exp(logits - logits.max(-1, keepdims=True))
     norms, sums = [powers / powers.sum(-1, keepdims=True)], [garbage(logits.shape[:2])]
     matrix = norms[0] + np.float32(eps)
@@ -31,7 +33,7 @@ def _undo_rounds(grad, norms, sums):
 
 
 def sinkhorn(x, *, eps=1e-6, num_iters=20, out_flag=0):
-    y, *history = _rounds(x, eps, num_iters)
+    y, *history = _rounds(x, eps, num_iters, out_flag)
     if not out_flag:
         return y, None, None
     padded = (np.concatenate([a, garbage((*a.shape[:-1], ALIGNED - a.shape[-1]))], -1) for a in history)
@@ -46,7 +48,7 @@ def sinkhorn_backward(grad_y, norm, total):
 
 
 def omni_sinkhorn(x, *, out_flag=0, eps=1e-6, num_iters=20):
-    y, *history = _rounds(x, eps, num_iters)
+    y, *history = _rounds(x, eps, num_iters, out_flag)
     return y, *(tensor(np.moveaxis(a, 1, -1)) if out_flag else None for a in history)
 
 
@@ -61,12 +63,12 @@ def _streams(x):
     t, n, d = values.shape
     need(n in (4, 6, 8), "n must be 4, 6 or 8")
     need(d % 64 == 0 and 512 <= d <= 16384, "D must be a multiple of 64 from 512 to 16384")
-    need(t <= 65536, "T must be at most 65536")
+    need(t <= MOST_TOKENS, f"T must be at most {MOST_TOKENS}")
     return values, t, n, d
 
 
 def _parameters(phi, alpha, gamma, n, d):
-    need(gamma is None, "the stand-in has no gamma")
+    need(gamma is None, "the mock has no gamma")
     per_row = np.repeat(array("alpha", alpha, FP32, 3), [n, n, n * n])
     return array("phi", phi, FP32, 2 * n + n * n, n * d), per_row
 
@@ -105,6 +107,16 @@ def pre_backward(
         dx += array("grad_x_post", grad_x_post, [x.dtype], t, n, d)
     d_alpha = np.add.reduceat((dz * h_mix * inv_rms).sum(0), [0, n, 2 * n])
     return tensor(dx, x.dtype), tensor(d_mix.T @ v), tensor(d_alpha), tensor(dz.sum(0)), tensor(garbage((n, d)))
+
+
+def omni_pre(x, *args, **keywords):
+    need(x[0].numel() <= 65535, "n * D must be at most 65535")
+    return pre(x, *args, **keywords)
+
+
+def omni_pre_grad(x, *args, **keywords):
+    need(x[0].numel() <= 65535, "n * D must be at most 65535")
+    return pre_backward(x, *args, **keywords)
 
 
 def _post_inputs(x, h_res, h_out, h_post):

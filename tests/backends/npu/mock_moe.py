@@ -1,4 +1,4 @@
-"""Stand-ins for the routing and expert operators, from the vendor's documents.
+"""Mocks of the routing operators, from the vendor's documents.
 
 Where the documents are silent, they do the least convenient thing: refuse, or return garbage.
 """
@@ -6,12 +6,12 @@ Where the documents are silent, they do the least convenient thing: refuse, or r
 import numpy as np
 import torch
 
-from tests.backends.npu.arrays import FLOAT, FP32, INT32, INT64, array, garbage, need, sigmoid, tensor
+from tests.backends.npu.arrays import FLOAT, FP32, INT32, array, garbage, need, tensor
 
 
-def _slots(x, expert_idx, expert_num):
+def _slots(x, expert_idx, expert_num, dtypes=FLOAT):
     """Each slot's token [T*k, H] and expert [T*k]."""
-    tokens = array("x", x, FLOAT, None, None)
+    tokens = array("x", x, dtypes, None, None)
     ids = array("expert_idx", expert_idx, INT32, len(tokens), None)
     need(0 < expert_num <= 10240, "expert_num must be from 1 to 10240")
     need(ids.min() >= 0 and ids.max() < expert_num, "ids must be from 0 to expert_num - 1")
@@ -110,15 +110,15 @@ def init_routing_v2(
     row_idx_type=0,
     old_cann=False,
 ):
-    values, ids = _slots(x, expert_idx, expert_num)
+    values, ids = _slots(x, expert_idx, expert_num, (*FLOAT, torch.int8) if quant_mode == -1 else FLOAT)
     need(len(active_expert_range) == 2, "without active_expert_range, an earlier call's is used")
     start, end = active_expert_range
     need(0 <= start < end <= expert_num, "active_expert_range must lie within the experts")
     capacity = _capacity(drop_pad_mode, expert_capacity, len(x))
     need(not capacity or end - start == expert_num, "a capacity needs the full range")
-    need(active_num in (-1, 0, len(ids)), "the stand-in keeps all rows")
-    need(row_idx_type == 0 and expert_tokens_num_type in (0, 1), "the stand-in gives neither order nor pairs")
-    need(quant_mode in (-1, 1) and offset is None, "the stand-in has no static mode")
+    need(active_num in (-1, 0, len(ids)), "the mock keeps all rows")
+    need(row_idx_type == 0 and expert_tokens_num_type in (0, 1), "the mock gives neither order nor pairs")
+    need(quant_mode in (-1, 1) and offset is None, "the mock has no static mode")
     if old_cann:
         need(not capacity and active_num != 0, "older CANN has no capacity, and no active_num of 0")
         need(expert_tokens_num_flag and expert_tokens_num_type == 1, "older CANN always counts")
@@ -129,7 +129,7 @@ def init_routing_v2(
         codes, scales = _dynamic(values, scale, end - start, ids - start)
         rows, scales = tensor(_scatter(codes, dest, size, capacity), torch.int8), _scatter(scales, dest, size, capacity)
     else:
-        need(scale is None, "the stand-in carries no scale along")
+        need(scale is None, "the mock carries no scale along")
         rows, scales = tensor(_scatter(values, dest, size, capacity), x.dtype), garbage(size)
     counts = counts if expert_tokens_num_type == 1 else counts.cumsum()
     return (
@@ -162,9 +162,9 @@ def token_unpermute_grad(permuted_tokens, grad_unpermuted_tokens, sorted_indices
     return tensor(d_rows, permuted_tokens.dtype), tensor((rows[index] * grad).sum(2), probs.dtype)
 
 
-def finalize_routing(expanded_rows, skip1, skip2, bias, scales, src_to_dst_row, expert_ids, drop_pad_mode=0):
-    need(skip1 is None and skip2 is None and bias is None, "the stand-in has no skips or bias")
-    weights = array("scales", scales, [expanded_rows.dtype], None, None)
+def finalize_routing(expanded_rows, skip1, skip2, bias, scales, src_to_dst_row, expert_ids, drop_pad_mode=0, *, chip):
+    need(skip1 is None and skip2 is None and bias is None, "the mock has no skips or bias")
+    weights = array("scales", scales, FLOAT if chip == "950" else [expanded_rows.dtype], None, None)
     (t, k), drops = weights.shape, drop_pad_mode in (1, 3)
     rows = array("expanded_permuted_rows", expanded_rows, FLOAT, *((None, None) if drops else (t * k,)), None)
     need(len(rows) >= k, "there must be at least k experts")
@@ -173,40 +173,3 @@ def finalize_routing(expanded_rows, skip1, skip2, bias, scales, src_to_dst_row, 
     index = index.reshape(t, k) if drop_pad_mode in (2, 3) else index.reshape(k, t).T
     picked = np.where(index[:, :, None] >= 0, rows[index], 0)
     return tensor((picked * weights[:, :, None]).sum(1), expanded_rows.dtype)
-
-
-def _gate_and_up(x):
-    need(x.is_contiguous(), "the input must be contiguous")
-    return np.split(array("self", x, FLOAT, None, None), 2, axis=1)
-
-
-def swiglu(x):
-    gate, up = _gate_and_up(x)
-    return tensor(gate * sigmoid(gate) * up, x.dtype)
-
-
-def swiglu_backward(grad_output, x):
-    gate, up = _gate_and_up(x)
-    grad, share = array("grad_output", grad_output, [x.dtype], *gate.shape), sigmoid(gate)
-    return tensor(np.hstack([grad * up * share * (1 + gate * (1 - share)), grad * gate * share]), x.dtype)
-
-
-def grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0):
-    need(len(x) == len(weight) == 1 and split_item in (2, 3), "the stand-in takes and gives single tensors")
-    need(group_type in (0, 2), "group_type must be 0 or 2")
-    (x,), (weight,) = x, weight
-    left, groups = array("x", x, FLOAT, None, None), array("group_list", group_list, INT64, None)
-    need(len(groups) <= 1024 and (group_list_type == 0 or len(groups) > 1), "wrong number of groups")
-    ends = groups.cumsum() if group_list_type == 1 else groups
-    spans = [slice(*span) for span in zip([0, *ends[:-1]], ends, strict=True)]
-    need(all(span.start <= span.stop for span in spans), "a group has a negative size")
-    need(ends[-1] == left.shape[group_type // 2], "the groups must cover every row")
-    need(max(left.shape[1 - group_type // 2], weight.shape[-1]) < 65536, "K and N must be under 65536")
-    if group_type == 0:
-        need(x.is_contiguous() and (weight.is_contiguous() or weight.mT.is_contiguous()), "wrong layout")
-        right = array("weight", weight, [x.dtype], len(spans), left.shape[1], None)
-        return [tensor(np.vstack([left[span] @ matrix for span, matrix in zip(spans, right, strict=True)]), x.dtype)]
-    need(x.T.is_contiguous() and weight.is_contiguous(), "x must be a transposed view, and weight not")
-    right = array("weight", weight, [x.dtype], left.shape[1], None)
-    unwritten = garbage((len(left), right.shape[1]))
-    return [tensor([left[:, span] @ right[span] if span.stop > span.start else unwritten for span in spans], x.dtype)]
