@@ -79,7 +79,8 @@ def typical_calls(device: torch.device) -> list[Call]:
             call = Call(
                 op, device, dtype, 512 if device.type == "cpu" else 4096, 512, 4, top_k=2, experts=8, out_dim=512
             )
-            calls.append(call._replace(quant="int8", bins=Bins(8, 0, 8)) if op == "dispatch" else call)
+            call = call._replace(quant="int8") if op in ("dispatch", "quantized_mm") else call
+            calls.append(call._replace(bins=Bins(8, 0, 8)) if op == "dispatch" else call)
     return calls
 
 

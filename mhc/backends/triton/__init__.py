@@ -3,6 +3,8 @@
 import functools
 import importlib
 import os
+import sys
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,18 +13,20 @@ from mhc.backends import interface
 from mhc.backends.interface import HALF, Call, UnavailableError
 from mhc.errors import require
 
-OPS = tuple(op for op in interface.OPS if op not in ("write_read", "quantized_mm"))
+OPS = tuple(interface.OPS)
 MOST_STREAMS = 16
-MOST_EXPERTS = 1023  # of torch's grouped product
+MOST_EXPERTS = 1023  # of torch's grouped matmul
+MOST_INT8_TERMS = (2**31 - 1) // 127**2
 
 _FUNCTIONS = {
     "stochastic": interface.OPS["sinkhorn"],
-    "reading": interface.OPS["read_streams"],
+    "reading": ("read", "read_backward", "write_read", "write_read_backward"),
     "streams": interface.OPS["write_streams"],
     "dispatching": interface.OPS["dispatch"],
     "combining": interface.OPS["combine"],
     "activation": interface.OPS["swiglu"],
-    "products": interface.OPS["grouped_mm"],
+    "products": ("grouped_mm", "grouped_mm_weight", "quantized_mm"),
+    "quantizing": ("quantize_rows", "quantize_weight"),
 }
 
 
@@ -34,12 +38,14 @@ def limit(call: Call) -> str | None:
     if call.streams > MOST_STREAMS:
         return f"it takes at most {MOST_STREAMS} streams, not {call.streams}"
     if call.op == "grouped_mm" and call.experts > MOST_EXPERTS:
-        return f"torch's grouped product takes at most {MOST_EXPERTS} experts, not {call.experts}"
+        return f"torch's grouped matmul takes at most {MOST_EXPERTS} experts, not {call.experts}"
+    if call.op == "quantized_mm" and call.quant == "int8" and call.dim > MOST_INT8_TERMS:
+        return f"int32 holds a sum of at most {MOST_INT8_TERMS} int8 products, not {call.dim}"
     return None
 
 
 def load(call: Call) -> None:
-    _load(call.device)
+    _load(call.device).prepare(sys.modules[__name__], call)
 
 
 def _interpreter_asked() -> bool:
@@ -47,7 +53,8 @@ def _interpreter_asked() -> bool:
 
 
 @functools.cache
-def _load(device: torch.device) -> None:
+def _load(device: torch.device) -> ModuleType:
+    """Import the kernels, and return the module that tunes them."""
     if device.type == "cuda" and not torch.version.hip and (found := torch.cuda.get_device_capability(device)) < (8, 0):
         raise UnavailableError(f"it needs compute capability 8.0 or later, and {device} has {found[0]}.{found[1]}")
     try:
@@ -58,6 +65,7 @@ def _load(device: torch.device) -> None:
         raise UnavailableError(str(error)) from error
     if device.type == "cpu" and not importlib.import_module(f"{__name__}.arithmetic").INTERPRETED:
         raise UnavailableError("TRITON_INTERPRET=1 came too late: set it before Python starts")
+    return importlib.import_module(f"{__name__}.tuning")
 
 
 def __getattr__(name: str) -> Any:

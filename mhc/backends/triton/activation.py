@@ -5,18 +5,23 @@ import triton.language as tl
 from torch import Tensor
 
 from mhc.backends.triton.arithmetic import fetch, put
-from mhc.backends.triton.tiles import all_tiles, launch, own_tile, row_blocks, span, tile
+from mhc.backends.triton.tiles import all_tiles, launch, own_tile, row_blocks, row_sizes, row_tiles, span
+from mhc.backends.triton.tuning import Tile, tuned
 
 
-def swiglu(pre: Tensor, limit: float | None) -> Tensor:
+@tuned(lambda dtype, width: row_tiles(dtype, width // 2, widest=256), row_sizes)
+def swiglu(shape: Tile, pre: Tensor, limit: float | None) -> Tensor:
     rows, dim = len(pre), pre.shape[1] // 2
-    out, shape = pre.new_empty(rows, dim), tile(dim, widest=256)
+    out = pre.new_empty(rows, dim)
     launch(swiglu_kernel, all_tiles(rows, dim, shape), pre, out, rows, dim, _as_float(limit), **shape)
     return out
 
 
-def swiglu_backward(grad: Tensor, pre: Tensor, weights: Tensor, limit: float | None) -> tuple[Tensor, Tensor, Tensor]:
-    (rows, dim), shape = grad.shape, tile(grad.shape[1], widest=256)
+@tuned(lambda dtype, dim: row_tiles(dtype, dim, widest=256), row_sizes)
+def swiglu_backward(
+    shape: Tile, grad: Tensor, pre: Tensor, weights: Tensor, limit: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, dim = grad.shape
     results = pre.new_empty(pre.shape), pre.new_empty(rows, dim), weights.new_empty(rows)
     grid = row_blocks(rows, shape)
     launch(swiglu_backward_kernel, grid, grad, pre, weights, *results, rows, dim, _as_float(limit), **shape)

@@ -1,4 +1,4 @@
-"""Loads, stores and matrix products for kernels that compute in fp32 whatever the data's dtype."""
+"""Loads, stores and matmuls for kernels that compute in fp32 whatever the data's dtype."""
 
 import triton
 import triton.language as tl
@@ -42,10 +42,10 @@ def dot(a, b, total, STREAMS: tl.constexpr):
     else:
         a_high, b_high = narrow(a, tl.bfloat16), narrow(b, tl.bfloat16)
         if a.dtype != tl.bfloat16:
-            total = _bf16_dot(_remainder(a, a_high), b_high, total)
+            total = plain_dot(_remainder(a, a_high), b_high, total)
         if b.dtype != tl.bfloat16:
-            total = _bf16_dot(a_high, _remainder(b, b_high), total)
-        total = _bf16_dot(a_high, b_high, total)
+            total = plain_dot(a_high, _remainder(b, b_high), total)
+        total = plain_dot(a_high, b_high, total)
     return total
 
 
@@ -55,7 +55,8 @@ def _remainder(values, high):
 
 
 @triton.jit
-def _bf16_dot(a, b, total):
+def plain_dot(a, b, total, PRECISION: tl.constexpr = None):
+    """`total + a @ b`, for operands of one dtype. PRECISION is for fp32 ones."""
     if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total)
+    return tl.dot(a, b, total, input_precision=PRECISION)

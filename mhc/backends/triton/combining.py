@@ -9,19 +9,21 @@ from torch import Tensor
 
 from mhc.backends.triton.arithmetic import fetch, put
 from mhc.backends.triton.padding import clear_unowned
-from mhc.backends.triton.tiles import all_tiles, launch, own_tile, row_blocks, span, tile
+from mhc.backends.triton.tiles import all_tiles, launch, own_tile, row_blocks, row_sizes, row_tiles, span
+from mhc.backends.triton.tuning import Tile, tuned
 
 
-def combine(rows: Tensor, dest: Tensor, weights: Tensor) -> Tensor:
+@tuned(row_tiles, row_sizes)
+def combine(shape: Tile, rows: Tensor, dest: Tensor, weights: Tensor) -> Tensor:
     (count, dim), (tokens, top_k) = rows.shape, dest.shape
-    out, shape = rows.new_empty(tokens, dim), tile(dim)
-    grid = all_tiles(tokens, dim, shape)
+    out, grid = rows.new_empty(tokens, dim), all_tiles(tokens, dim, shape)
     launch(combine_kernel, grid, rows, dest, weights, out, tokens, count, dim, TOP_K=top_k, **shape)
     return out
 
 
-def combine_backward(grad: Tensor, rows: Tensor, dest: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    (count, dim), slots, shape = rows.shape, dest.numel(), tile(rows.shape[1])
+@tuned(row_tiles, row_sizes)
+def combine_backward(shape: Tile, grad: Tensor, rows: Tensor, dest: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    (count, dim), slots = rows.shape, dest.numel()
     drows, dweights, owner = rows.new_empty(rows.shape), weights.new_empty(weights.shape), dest.new_full((count,), -1)
     tensors = grad, rows, dest, weights, drows, dweights, owner
     launch(combine_backward_kernel, row_blocks(slots, shape), *tensors, slots, count, dim, TOP_K=dest.shape[1], **shape)

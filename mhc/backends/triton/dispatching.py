@@ -1,8 +1,4 @@
-"""Dispatch: each token is read and quantised once, and written to all of its rows.
-
-The codes are the portable path's, bit for bit. So divisions are exactly rounded, no product fuses with a sum, and
-fp8 is encoded with integer arithmetic, which also serves GPUs without that format (sm_80, gfx942).
-"""
+"""Dispatch: each token is read and quantised once, as in `quantizing`, and written to all of its rows."""
 
 import torch
 import triton
@@ -10,10 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from mhc.backends.interface import CODE_DTYPES, LARGEST_CODE, Bins, Plan
-from mhc.backends.triton.arithmetic import fetch, narrow
+from mhc.backends.triton.arithmetic import fetch
 from mhc.backends.triton.padding import clear_unowned
+from mhc.backends.triton.quantizing import magnitude, nearest_whole, quantized, row_step
 from mhc.backends.triton.sorting import sort_slots
-from mhc.backends.triton.tiles import launch, row_blocks, span, tile
+from mhc.backends.triton.tiles import launch, row_blocks, row_tiles, span
+from mhc.backends.triton.tuning import Tile, tuned
 
 
 def dispatch(
@@ -27,18 +25,33 @@ def dispatch(
     plan: Plan | None = None,
 ) -> tuple[Tensor, Tensor | None, Plan]:
     plan = sort_slots(expert_idx, bins) if plan is None else plan
+    return *scatter(x, quant, expert_idx, bins.start, scale, offset, dequantize, plan), plan
+
+
+@tuned(lambda dtype, dim, quant: row_tiles(dtype, dim), lambda x, quant, *_: (x.dtype, x.shape[1], quant))
+def scatter(
+    shape: Tile,
+    x: Tensor,
+    quant: str,
+    expert_idx: Tensor,
+    first_expert: int,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    dequantize: bool,
+    plan: Plan,
+) -> tuple[Tensor, Tensor | None]:
     (tokens, dim), top_k, count = x.shape, expert_idx.shape[1], len(plan.order)
     coded = quant != "none" and not dequantize
     rows = x.new_empty(count, dim, dtype=torch.int8 if coded else x.dtype)
     scales = x.new_empty(count, dtype=torch.float32) if quant in LARGEST_CODE else None
     # Where each expert smooths in its own way, the slots of a token share nothing but their input.
     by_slot = quant in LARGEST_CODE and scale is not None and len(scale) > 1
-    sources, shape = tokens * top_k if by_slot else tokens, tile(dim)
+    sources = tokens * top_k if by_slot else tokens
     tensors = x, plan.dest, expert_idx if by_slot else None, scale, offset, rows, scales
     settings = {"QUANT": quant, "LARGEST": LARGEST_CODE.get(quant), "TOP_K": top_k, "enable_fp_fusion": False}
-    launch(dispatch_kernel, row_blocks(sources, shape), *tensors, sources, dim, bins.start, **settings, **shape)
+    launch(dispatch_kernel, row_blocks(sources, shape), *tensors, sources, dim, first_expert, **settings, **shape)
     clear_unowned(rows, plan.order, scales)
-    return rows.view(CODE_DTYPES[quant]) if coded else rows, scales, plan
+    return rows.view(CODE_DTYPES[quant]) if coded else rows, scales
 
 
 @triton.jit(do_not_specialize=["sources", "first_expert"])
@@ -70,13 +83,12 @@ def dispatch_kernel(
         smoothing = (tl.load(expert_idx + source, live, other=0).to(tl.int64) - first_expert) * dim
 
     if scales is not None:
-        # As integers, magnitudes keep their order and NaN is above them all. A float maximum would drop it.
         peak = tl.zeros((BT, BD), tl.int32)
         for start in range(0, dim, BD):
             d = start + tl.arange(0, BD)[None, :]
             v = _smoothed(x, scale, smoothing, d, live & (d < dim))
-            peak = tl.maximum(peak, v.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-        step = tl.div_rn(tl.max(peak, 1, keep_dims=True).to(tl.float32, bitcast=True), LARGEST)
+            peak = tl.maximum(peak, magnitude(v))
+        step = row_step(peak, LARGEST)
         for copy in range(COPIES):
             row = tl.load(dest + source * COPIES + copy, live, other=-1)
             tl.store(scales + row, step, row >= 0)
@@ -89,7 +101,7 @@ def dispatch_kernel(
         elif QUANT == "int8-static":
             values = _static_codes(fetch(x + d, mask), tl.load(scale), tl.load(offset))
         else:
-            values = _quantized(_smoothed(x, scale, smoothing, d, mask), step, QUANT, LARGEST, rows.dtype.element_ty)
+            values = quantized(_smoothed(x, scale, smoothing, d, mask), step, QUANT, LARGEST, rows.dtype.element_ty)
         for copy in range(COPIES):
             row = tl.load(dest + source * COPIES + copy, live, other=-1).to(tl.int64)
             tl.store(rows + row * dim + d, values, (row >= 0) & (d < dim))
@@ -104,42 +116,10 @@ def _smoothed(x, scale, smoothing, d, mask):
 
 
 @triton.jit
-def _quantized(v, step, QUANT: tl.constexpr, LARGEST: tl.constexpr, DTYPE: tl.constexpr):
-    """Codes, as int8; or, for any other DTYPE, the values that they stand for."""
-    ratio = tl.div_rn(v, step)
-    ratio = tl.where(tl.abs(ratio) < float("inf"), tl.minimum(tl.maximum(ratio, -LARGEST), LARGEST), 0.0)
-    if QUANT == "int8":
-        level = _nearest_whole(ratio)
-        code = level.to(tl.int32)
-    else:
-        level, code = _nearest_fp8(ratio)
-    return code.to(tl.int8) if DTYPE.is_int8() else narrow(level * step, DTYPE)
-
-
-@triton.jit
-def _nearest_whole(v):
-    """With ties to even: next to 1.5 * 2**23, fp32 has only whole numbers."""
-    return (v + 12582912.0) - 12582912.0
-
-
-@triton.jit
-def _nearest_fp8(v):
-    """The nearest float8_e4m3fn, with ties to even: its value and its bits. |v| is at most 448."""
-    bits, size = v.to(tl.int32, bitcast=True), tl.abs(v)
-    exponent = tl.maximum(bits >> 23 & 0xFF, 121)  # Biased. Below 2**-6, the spacing stays the same.
-    # Next to this power of two, fp32 is spaced as fp8 is next to v. So the sum rounds v.
-    anchor_bits = (exponent + 20) << 23
-    anchor = anchor_bits.to(tl.float32, bitcast=True)
-    moved = size + anchor
-    code = ((exponent - 121) << 3) + (moved.to(tl.int32, bitcast=True) - anchor_bits)
-    return (moved - anchor) * tl.where(bits < 0, -1.0, 1.0), tl.where(bits < 0, code - 128, code)
-
-
-@triton.jit
 def _static_codes(v, scale, offset):
     level = _as_fp16(_as_fp16(_as_fp16(v) * _as_fp16(scale)) + _as_fp16(offset))
     level = tl.where(level == level, tl.minimum(tl.maximum(level, -128.0), 127.0), 0.0)
-    return _nearest_whole(level).to(tl.int32).to(tl.int8)
+    return nearest_whole(level).to(tl.int32).to(tl.int8)
 
 
 @triton.jit

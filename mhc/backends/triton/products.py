@@ -1,17 +1,19 @@
-"""The experts' matrix products, by torch's grouped product. In bf16 on sm_90 it reads the counts on the device."""
+"""The experts' matmuls, with no host sync: torch's grouped matmul where it has none, and our kernels elsewhere."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mhc.backends.triton import matmul
 from mhc.backends.triton.padding import clear_unowned
-
-ALIGNMENT = 16  # bytes, of every address and stride that the grouped product takes
+from mhc.backends.triton.tiles import ALIGNMENT
 
 
 def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor, out: Tensor | None = None) -> Tensor:
     if not len(rows):
         return _result(rows.new_empty(0, matrices.shape[2]), out)
+    if not _torch_takes(rows, *matrices.shape[1:]):
+        return _result(matmul.grouped_matmul(rows, matrices, counts, rows.dtype), out)
     right = _aligned(matrices) if matrices.is_contiguous() else _aligned(matrices.mT).mT
     return _result(F.grouped_mm(_aligned(rows), right, offs=_ends(counts, rows)), out)
 
@@ -19,9 +21,23 @@ def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor, out: Tensor | Non
 def grouped_mm_weight(left: Tensor, right: Tensor, counts: Tensor, out: Tensor | None = None) -> Tensor:
     if not len(left):
         return _result(left.new_zeros(len(counts), left.shape[1], right.shape[1]), out)
+    if not _torch_takes(left, left.shape[1], right.shape[1]):
+        return _result(matmul.grouped_outer(left, right, counts), out)
     product = F.grouped_mm(_aligned(left).T, _aligned(right), offs=_ends(counts, left)).contiguous()
     clear_unowned(product.flatten(1), counts - 1)  # torch does not promise to write an empty group's matrix.
     return _result(product, out)
+
+
+def quantized_mm(
+    codes: Tensor, scales: Tensor, weight_codes: Tensor, weight_scales: Tensor, counts: Tensor, dtype: torch.dtype
+) -> Tensor:
+    return matmul.grouped_matmul(codes, weight_codes, counts, dtype, (scales, weight_scales))
+
+
+def _torch_takes(rows: Tensor, *widths: int) -> bool:
+    """In any other dtype, or on any other GPU, torch reads the counts on the host."""
+    aligned = all(width * rows.element_size() % ALIGNMENT == 0 for width in widths)
+    return rows.dtype == torch.bfloat16 and aligned and matmul.capability(rows.device)[0] in (9, 10)
 
 
 def _ends(counts: Tensor, rows: Tensor) -> Tensor:
@@ -30,12 +46,10 @@ def _ends(counts: Tensor, rows: Tensor) -> Tensor:
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    """The same values, copied if need be so that each row starts on a boundary."""
-    width = tensor.shape[-1]
-    slack = -width % (ALIGNMENT // tensor.element_size())
-    if not slack and tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+    """The same values, contiguous and on a boundary."""
+    if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
         return tensor.flatten().view(tensor.shape)  # An axis of size 1 may have come with any stride.
-    return tensor.new_empty(*tensor.shape[:-1], width + slack)[..., :width].copy_(tensor)
+    return tensor.new_empty(tensor.shape).copy_(tensor)
 
 
 def _result(product: Tensor, out: Tensor | None) -> Tensor:

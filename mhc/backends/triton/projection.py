@@ -1,72 +1,85 @@
-"""The streams' product with a connection's weight, and the last pass of its backward.
+"""The streams' matmul with a connection's weight: alone, or in the pass that writes the streams.
 
 The weight is [ROWS, n*D], and a tile has BR of its rows. Up to 4 streams, one tile has them all.
 """
+
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mhc.backends.triton.arithmetic import dot, fetch, put
+from mhc.backends.triton.arithmetic import dot, fetch, narrow, put
 from mhc.backends.triton.tiles import ceil_div, launch, power_of_two, span
+from mhc.backends.triton.tuning import Tile, tuned
 
-COLUMNS = 128  # of the weight in one tile of backward; forward takes a fraction of that
+COLUMNS = 128  # of the weight in a tile that has every stream; fp32 matmuls, which keep more in registers, take half
 PIECE = 2048  # Columns that one program sums: wide streams fill the GPU even with few tokens.
-PROGRAMS = 512  # Backward splits the tokens until it has about this many programs,
-FEWEST_TOKENS = 128  # or each has this few. Every split costs a copy of the weight's gradient.
 
 
-def project(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+def row_tile(rows: int) -> int:
+    return 16 if rows <= 16 else 32
+
+
+def stream_sizes(x: Tensor, weight: Tensor, *_: Any) -> tuple[Any, ...]:
+    return x.dtype, x.shape[1], x.shape[2], len(weight)
+
+
+def stream_tile(dtype: torch.dtype, n: int, rows: int, tokens: int, warps: int, narrower: int = 1) -> Tile:
+    """A tile with the same BD columns of every stream."""
+    padded, columns = power_of_two(n), COLUMNS // narrower // (2 if dtype == torch.float32 else 1)
+    shape = {"BR": row_tile(rows), "BT": tokens, "BD": max(columns // padded, 16), "num_warps": warps}
+    return {"N": n, "NP": padded, "ROWS": rows, **shape}
+
+
+def _flat_tiles(dtype: torch.dtype, n: int, dim: int, rows: int) -> list[Tile]:
+    # Loads at a width that is no multiple of 16 are not vectorised, and a wide tile's addresses would spill.
+    columns = COLUMNS // (8 if dtype == torch.float32 or n * dim % 16 else 2)
+    shapes = (64, columns, 4), (128, columns, 8), (64, 2 * columns, 8)
+    return [{"BR": row_tile(rows), "BT": t, "BD": d, "num_warps": warps} for t, d, warps in shapes]
+
+
+@tuned(_flat_tiles, stream_sizes)
+def project(shape: Tile, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """`v @ weight.T` [pieces, T, ROWS] and `sum(v^2)` [pieces, T], each yet to be summed over its pieces."""
     tokens, (rows, width) = len(x), weight.shape
-    # Loads at a width that is no multiple of 16 are not vectorised, and a wide tile's addresses would spill.
-    columns = COLUMNS // (8 if _ieee(x) or width % 16 else 2)
-    pieces, shape = ceil_div(width, PIECE), {"BR": _row_tile(rows), "BT": 64, "BD": columns}
+    pieces = ceil_div(width, PIECE)
     products, squares = weight.new_empty(pieces, tokens, rows), weight.new_empty(pieces, tokens)
     grid = ceil_div(tokens, shape["BT"]) * ceil_div(rows, shape["BR"]), pieces
     launch(project_kernel, grid, x, weight, products, squares, tokens, width, ROWS=rows, PIECE=PIECE, **shape)
     return products, squares
 
 
-def project_backward(
+def _writing_tiles(dtype: torch.dtype, n: int, dim: int, rows: int) -> list[Tile]:
+    # One stage: loads ahead would take a buffer of shared memory for each stream and stage.
+    tokens = min(256 // power_of_two(n), 64)
+    shapes = (tokens, 8), (tokens, 8, 2), (tokens, 4, 2)
+    return [stream_tile(dtype, n, rows, *shape) | {"num_stages": 1} for shape in shapes]
+
+
+@tuned(_writing_tiles, stream_sizes)
+def write_project(
+    shape: Tile,
     x: Tensor,
     weight: Tensor,
-    dh: Tensor,
-    dmixed: Tensor | None,
-    pre: Tensor,
-    res: Tensor,
-    dproduct: Tensor,
-    dnorm: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """The gradients of x and weight, from one pass over x. `dproduct` [T, ROWS] is that of `v @ weight.T`.
+    y: Tensor | None,
+    post: Tensor | None,
+    res: Tensor | None,
+    pre: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """In one pass: `project`'s results for the streams as written; those streams; and their sum weighted by `pre`.
 
-    `dx[i] = dproduct @ weight[i] + dnorm * x[i] + pre[i] * dh + sum_j res[i, j] * dmixed[j]`
+    Without y nothing is written, and x itself is projected. Without `pre` there is no sum.
     """
-    (tokens, _, dim), shape = x.shape, _backward_tile(x, len(weight))
-    tiles = ceil_div(dim, shape["BD"]) * ceil_div(len(weight), shape["BR"])
-    each = max(ceil_div(tokens, ceil_div(PROGRAMS, tiles) * shape["BT"]) * shape["BT"], FEWEST_TOKENS)
-    dx, dweights = x.new_empty(x.shape), weight.new_empty(ceil_div(tokens, each), *weight.shape)
-    tensors = x, weight, dh, dmixed, pre, res, dproduct, dnorm, dx, dweights
-    launch(project_backward_kernel, (tiles, len(dweights)), *tensors, tokens, each, dim, **shape)
-    return dx, dweights.sum(0)
-
-
-def _backward_tile(x: Tensor, rows: int) -> dict[str, int]:
-    """A program takes most of a multiprocessor's registers, so it hides latency by loading STAGES tiles at once."""
-    n, padded = x.shape[1], power_of_two(x.shape[1])
-    shape = {"N": n, "NP": padded, "ROWS": rows, "BR": _row_tile(rows), "BT": 16, "num_warps": 8}
-    columns = COLUMNS // 2 if _ieee(x) else COLUMNS
-    stages = 3 if rows < shape["BR"] else 2 if rows == shape["BR"] else 1  # With a full tile of rows, 3 spill.
-    return {**shape, "BD": max(columns // padded, 16), "STAGES": stages}
-
-
-def _row_tile(rows: int) -> int:
-    return 16 if rows <= 16 else 32
-
-
-def _ieee(x: Tensor) -> bool:
-    return x.dtype == torch.float32
+    (tokens, _, dim), rows, piece = x.shape, len(weight), PIECE // shape["NP"]
+    pieces = ceil_div(dim, piece)
+    products, squares = weight.new_empty(pieces, tokens, rows), weight.new_empty(pieces, tokens)
+    written, h = None if y is None else x.new_empty(x.shape), None if pre is None else x.new_empty(tokens, dim)
+    grid = ceil_div(tokens, shape["BT"]) * ceil_div(rows, shape["BR"]), pieces
+    tensors = x, weight, y, post, res, pre, products, squares, written, h
+    launch(write_project_kernel, grid, *tensors, tokens, dim, PIECE=piece, **shape)
+    return products, squares, written, h
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -84,8 +97,8 @@ def project_kernel(
     BD: tl.constexpr,
 ):
     ROW_TILES: tl.constexpr = (ROWS + BR - 1) // BR
-    row_tile, piece = tl.program_id(0) % ROW_TILES, tl.program_id(1)
-    t, r = span(tl.program_id(0) // ROW_TILES, BT)[:, None], span(row_tile, BR)[None, :]
+    own_rows, piece = tl.program_id(0) % ROW_TILES, tl.program_id(1)
+    t, r = span(tl.program_id(0) // ROW_TILES, BT)[:, None], span(own_rows, BR)[None, :]
     product, square = tl.zeros((BT, BR), tl.float32), tl.zeros((BT, BD), tl.float32)
     for start in range(0, tl.minimum(PIECE, width - piece * PIECE), BD):
         d = piece * PIECE + start + tl.arange(0, BD)
@@ -95,73 +108,60 @@ def project_kernel(
         square += v.to(tl.float32) * v.to(tl.float32)
     at = piece.to(tl.int64) * tokens + t
     tl.store(products + at * ROWS + r, product, (t < tokens) & (r < ROWS))
-    if row_tile == 0:
+    if own_rows == 0:
         tl.store(squares + at, tl.sum(square, 1, keep_dims=True), t < tokens)
 
 
-@triton.jit(do_not_specialize=["tokens", "each"])
-def project_backward_kernel(
+@triton.jit(do_not_specialize=["tokens"])
+def write_project_kernel(
     x,
     weight,
-    dh,
-    dmixed,
-    pre,
+    y,
+    post,
     res,
-    dproduct,
-    dnorm,
-    dx,
-    dweights,
+    pre,
+    products,
+    squares,
+    written,
+    h,
     tokens,
-    each,
     dim,
     N: tl.constexpr,
     NP: tl.constexpr,
     ROWS: tl.constexpr,
+    PIECE: tl.constexpr,
     BR: tl.constexpr,
     BT: tl.constexpr,
     BD: tl.constexpr,
-    STAGES: tl.constexpr,
 ):
-    """A program owns BD columns of every stream, and `each` tokens. It sums BR rows of the weight's gradient."""
+    """A program has PIECE columns of every stream of BT tokens. Of those that share them, the first stores them."""
     DTYPE: tl.constexpr = x.dtype.element_ty
     ROW_TILES: tl.constexpr = (ROWS + BR - 1) // BR
-    row_tile, first_column = tl.program_id(0) % ROW_TILES, tl.program_id(0) // ROW_TILES * BD
-    split, r = tl.program_id(1).to(tl.int64), span(row_tile, BR)
-    # The products see the columns as one axis of NP * BD; the mixing sees them as [NP, BD].
-    flat = tl.arange(0, NP * BD)[None, :]
-    columns, inside = flat // BD * dim + first_column + flat % BD, (flat // BD < N) & (first_column + flat % BD < dim)
-    i, d = tl.arange(0, NP)[None, :, None], first_column + tl.arange(0, BD)[None, None, :]
-    own, own_mask = r[:, None] * N * dim + columns, (r[:, None] < ROWS) & inside
-    w, dw = fetch(weight + own, own_mask), tl.zeros((BR, NP * BD), tl.float32)
-    for start in tl.range(0, tl.minimum(each, tokens - split * each).to(tl.int32), BT, num_stages=STAGES):
-        block = split * each + start + tl.arange(0, BT)
-        t = block[:, None]
-        at, mask = t * N * dim + columns, (t < tokens) & inside
-        v = tl.load(x + at, mask, other=0.0)
-        dz = fetch(dproduct + t * ROWS + r[None, :], (t < tokens) & (r[None, :] < ROWS))
-        dw = dot(tl.trans(dz), v, dw, DTYPE)
-        # Programs that share these columns take turns at dx.
-        if ROW_TILES == 1 or start // BT % ROW_TILES == row_tile:
-            total = _through_mixing(dh, dmixed, pre, res, block[:, None, None], i, d, tokens, dim, N)
-            total = tl.reshape(total, (BT, NP * BD)) + fetch(dnorm + t, t < tokens) * v.to(tl.float32)
-            if ROW_TILES == 1:
-                total = dot(dz, w, total, DTYPE)
-            else:
-                for other_tile in range(ROW_TILES):
-                    q = span(other_tile, BR)
-                    left = fetch(dproduct + t * ROWS + q[None, :], (t < tokens) & (q[None, :] < ROWS))
-                    right = fetch(weight + q[:, None] * N * dim + columns, (q[:, None] < ROWS) & inside)
-                    total = dot(left, right, total, DTYPE)
-            put(dx + at, total, mask)
-    tl.store(dweights + split * ROWS * N * dim + own, dw, own_mask)
-
-
-@triton.jit
-def _through_mixing(dh, dmixed, pre, res, t, i, d, tokens, dim, N: tl.constexpr):
-    """`pre[i] * dh + sum_j res[i, j] * dmixed[j]`: [BT, NP, BD]."""
-    lines, plane = (t < tokens) & (i < N), (t < tokens) & (d < dim)
-    total = fetch(pre + t * N + i, lines) * fetch(dh + t * dim + d, plane)
-    if dmixed is not None:
-        for j in tl.static_range(N):
-            total += fetch(res + (t * N + i) * N + j, lines) * fetch(dmixed + (t * N + j) * dim + d, plane)
-    return total
+    own_rows, piece = tl.program_id(0) % ROW_TILES, tl.program_id(1)
+    block, r = span(tl.program_id(0) // ROW_TILES, BT), span(own_rows, BR)[None, :]
+    t, j, flat = block[:, None, None], tl.arange(0, NP)[None, :, None], tl.arange(0, NP * BD)[:, None]
+    lines = (t < tokens) & (j < N)
+    product, square = tl.zeros((BT, BR), tl.float32), tl.zeros((BT, BD), tl.float32)
+    for step in range(0, tl.minimum(PIECE, dim - piece * PIECE), BD):
+        start = piece * PIECE + step
+        d = start + tl.arange(0, BD)[None, None, :]
+        at, plane = (t * N + j) * dim + d, (t < tokens) & (d < dim)
+        if y is None:
+            v = tl.load(x + at, lines & plane, other=0.0)
+        else:
+            total = fetch(post + t * N + j, lines) * fetch(y + t * dim + d, plane)
+            for i in tl.static_range(N):
+                total += fetch(res + (t * N + i) * N + j, lines) * fetch(x + (t * N + i) * dim + d, plane)
+            v = narrow(tl.where(lines & plane, total, 0.0), DTYPE)
+            tl.store(written + at, v, lines & plane & (own_rows == 0))
+        wide = v.to(tl.float32)
+        if pre is not None:
+            summed = tl.sum(fetch(pre + t * N + j, lines) * wide, 1, keep_dims=True)
+            put(h + t * dim + d, summed, plane & (own_rows == 0))
+        square += tl.sum(wide * wide, 1)
+        inside = (r < ROWS) & (flat // BD < N) & (start + flat % BD < dim)
+        w = fetch(weight + (r * N + flat // BD) * dim + start + flat % BD, inside)
+        product = dot(tl.reshape(v, (BT, NP * BD)), w, product, DTYPE)
+    place, live = piece.to(tl.int64) * tokens + block, block < tokens
+    tl.store(products + place[:, None] * ROWS + r, product, live[:, None] & (r < ROWS))
+    tl.store(squares + place, tl.sum(square, 1), live & (own_rows == 0))

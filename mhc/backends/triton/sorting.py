@@ -1,4 +1,4 @@
-"""A stable counting sort of slots by expert, with no atomics and no wait on the host."""
+"""A stable counting sort of slots by expert, with no atomics and no host sync."""
 
 import torch
 import triton
@@ -8,22 +8,25 @@ from torch import Tensor
 from mhc.backends.interface import Bins, Plan
 from mhc.backends.portable import routing as plain
 from mhc.backends.triton.tiles import ceil_div, launch, span
+from mhc.backends.triton.tuning import Tile, tuned
 
-BLOCK = 64
 MOST_EXPERTS = 1024  # The tally has an entry for each expert and block. Beyond this, torch's sort moves less.
 
 
 def sort_slots(expert_idx: Tensor, bins: Bins) -> Plan:
+    return (plain.sort_slots if bins.end - bins.start > MOST_EXPERTS else counting_sort)(expert_idx, bins)
+
+
+@tuned(lambda experts: [{"BLOCK": 64}, {"BLOCK": 128}], lambda _, bins: (bins.end - bins.start,))
+def counting_sort(shape: Tile, expert_idx: Tensor, bins: Bins) -> Plan:
     experts, slots = bins.end - bins.start, expert_idx.numel()
-    if experts > MOST_EXPERTS:
-        return plain.sort_slots(expert_idx, bins)
-    blocks = ceil_div(slots, BLOCK)
+    blocks = ceil_div(slots, shape["BLOCK"])
     dest, order = expert_idx.new_empty(slots), expert_idx.new_full((bins.rows(slots),), -1)
     ranks, tally = expert_idx.new_empty(slots), expert_idx.new_zeros(experts, blocks)
-    launch(tally_kernel, (blocks,), expert_idx, ranks, tally, slots, bins.start, bins.end, BLOCK=BLOCK)
+    launch(tally_kernel, (blocks,), expert_idx, ranks, tally, slots, bins.start, bins.end, **shape)
     ends, counts = tally.flatten().cumsum(0, dtype=torch.int32), tally.sum(1, dtype=torch.int32)
     numbers = slots, bins.start, bins.end, bins.capacity
-    launch(place_kernel, (blocks,), expert_idx, ranks, tally, ends, dest, order, *numbers, BLOCK=BLOCK, num_warps=1)
+    launch(place_kernel, (blocks,), expert_idx, ranks, tally, ends, dest, order, *numbers, **shape, num_warps=1)
     return Plan(dest, order, counts if bins.capacity is None else counts.clamp_(max=bins.capacity))
 
 
@@ -40,7 +43,7 @@ def tally_kernel(expert_idx, ranks, tally, slots, start, end, BLOCK: tl.constexp
     tl.store(tally + entry, count, (expert >= start) & (expert < end) & (rank == 0))
 
 
-@triton.jit(do_not_specialize=["slots", "start", "end"])
+@triton.jit(do_not_specialize=["slots", "start", "end", "capacity"])
 def place_kernel(expert_idx, ranks, tally, ends, dest, order, slots, start, end, capacity, BLOCK: tl.constexpr):
     """Turn the ranks into rows. `ends` is the running sum of the tally."""
     slot = span(tl.program_id(0), BLOCK)

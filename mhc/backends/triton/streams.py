@@ -3,57 +3,61 @@
 A tile is [NP, BT, BD]. With the streams first, a thread holds all of them for its columns.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mhc.backends.triton.arithmetic import fetch, put
-from mhc.backends.triton.tiles import all_tiles, launch, own_tile, power_of_two, row_blocks, span, tile
+from mhc.backends.triton.tiles import all_tiles, launch, own_tile, power_of_two, row_blocks, row_sizes, span, tile
+from mhc.backends.triton.tuning import Tile, tuned
 
 
-def write(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
-    (tokens, _, dim), out, shape = x.shape, x.new_empty(x.shape), _tile(x)
+def _tiles(dtype: torch.dtype, n: int, dim: int) -> list[Tile]:
+    """In the first two a warp spans the tile's width, 16 bytes a thread, so sums along it need no shared memory."""
+    warp, padded = 32 * 16 // dtype.itemsize, power_of_two(n)
+    size = 16 * warp // max(padded, 4)
+    shapes = tile(dim, size, warp), tile(dim, 2 * size, warp) | {"num_warps": 8}, tile(dim, size, 4 * warp)
+    return [{"N": n, "NP": padded, **shape} for shape in shapes]
+
+
+@tuned(_tiles, row_sizes)
+def write(shape: Tile, x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
+    (tokens, _, dim), out = x.shape, x.new_empty(x.shape)
     launch(write_kernel, all_tiles(tokens, dim, shape), x, y, post, res, out, tokens, dim, **shape)
     return out
 
 
-def write_backward(grad: Tensor, y: Tensor, post: Tensor) -> tuple[Tensor, Tensor]:
-    (tokens, _, dim), shape = grad.shape, _tile(grad)
-    dy, dpost = y.new_empty(y.shape), post.new_empty(post.shape)
+@tuned(_tiles, row_sizes)
+def write_backward(shape: Tile, grad: Tensor, y: Tensor, post: Tensor) -> tuple[Tensor, Tensor]:
+    (tokens, _, dim), dy, dpost = grad.shape, y.new_empty(y.shape), post.new_empty(post.shape)
     launch(collapse_kernel, row_blocks(tokens, shape), grad, post, y, dy, dpost, tokens, dim, **shape)
     return dy, dpost
 
 
-def mix_backward(grad: Tensor, x: Tensor, res: Tensor) -> tuple[Tensor, Tensor]:
-    (tokens, _, dim), shape = x.shape, _tile(x)
-    dx, dres = x.new_empty(x.shape), res.new_empty(res.shape)
+@tuned(_tiles, row_sizes)
+def mix_backward(shape: Tile, grad: Tensor, x: Tensor, res: Tensor) -> tuple[Tensor, Tensor]:
+    (tokens, _, dim), dx, dres = x.shape, x.new_empty(x.shape), res.new_empty(res.shape)
     launch(overlap_kernel, row_blocks(tokens, shape), x, grad, None, None, res, dx, None, dres, tokens, dim, **shape)
     return dx, dres
 
 
-def collapse(x: Tensor, pre: Tensor) -> Tensor:
+@tuned(_tiles, row_sizes)
+def collapse(shape: Tile, x: Tensor, pre: Tensor) -> Tensor:
     """`sum_i pre[i] * x[i]`: [T, D]."""
-    (tokens, _, dim), shape = x.shape, _tile(x)
+    tokens, _, dim = x.shape
     h = x.new_empty(tokens, dim)
     launch(collapse_kernel, row_blocks(tokens, shape), x, pre, None, h, None, tokens, dim, **shape)
     return h
 
 
-def overlaps(x: Tensor, dh: Tensor, dmixed: Tensor | None, dres: Tensor | None, like: Tensor) -> tuple[Tensor, Tensor]:
+@tuned(_tiles, row_sizes)
+def overlaps(shape: Tile, x: Tensor, dh: Tensor, dmixed: Tensor | None, dres: Tensor | None) -> tuple[Tensor, Tensor]:
     """pre's gradient [T, n], and res's whole gradient [T, n, n]: `dres` plus what comes through the mixing."""
-    (tokens, n, dim), shape = x.shape, _tile(x)
-    dpre, whole = like.new_empty(tokens, n), like.new_empty(tokens, n, n)
-    launch(
-        overlap_kernel, row_blocks(tokens, shape), x, dmixed, dh, dres, None, None, dpre, whole, tokens, dim, **shape
-    )
+    (tokens, n, dim), grid = x.shape, row_blocks(len(x), shape)
+    dpre, whole = x.new_empty(tokens, n, dtype=torch.float32), x.new_empty(tokens, n, n, dtype=torch.float32)
+    launch(overlap_kernel, grid, x, dmixed, dh, dres, None, None, dpre, whole, tokens, dim, **shape)
     return dpre, whole
-
-
-def _tile(x: Tensor) -> dict[str, int]:
-    """A warp spans a tile's width, 16 bytes a thread, so that sums along it need no shared memory."""
-    (_, n, dim), widest = x.shape, 32 * 16 // x.element_size()
-    padded = power_of_two(n)
-    return {"N": n, "NP": padded, **tile(dim, 16 * widest // max(padded, 4), widest)}
 
 
 @triton.jit(do_not_specialize=["tokens"])

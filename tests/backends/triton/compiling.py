@@ -21,13 +21,15 @@ from triton.backends.compiler import GPUTarget
 
 from mhc.backends import triton as backend
 from mhc.backends.interface import KINDS, Bins, Mixing, part_sizes
+from mhc.backends.triton import matmul, tuning
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+CAPABILITIES = {"sm_80": (8, 0), "sm_90": (9, 0), "gfx942": (0, 0)}
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 TOKENS = 8192
 
 
@@ -45,6 +47,26 @@ def connection(dtype, dim, n=4, kind="mhc"):
     h, post, res, *saved = backend.read(*inputs, mixing)
     backend.write_backward(backend.write(x, h, post, res), h, post)
     backend.read_backward(*inputs, *saved, h, post, None, x, mixing)
+
+
+def fused(dtype, dim, n=4, single_pass=False, branch=None):
+    x, y, sizes = empty(dtype, TOKENS, n, dim), empty(branch or dtype, TOKENS, dim), part_sizes("mhc", n)
+    parameters, pre = (fp32(sum(sizes), n * dim), fp32(sum(sizes)), fp32(3)), fp32(TOKENS, n) if single_pass else None
+    x, h, _, post, _, *saved = backend.write_read(x, y, fp32(TOKENS, n), fp32(TOKENS, n, n), pre, *parameters, Mixing())
+    backend.write_read_backward(x, y, post, pre, *parameters, *saved, h, pre, post, None, x, Mixing())
+
+
+def matmuls(dtype, dim):
+    """Our own kernels, also where torch's would be used."""
+    rows, weight, counts = empty(dtype, TOKENS, dim), empty(dtype, 8, dim, dim), empty(torch.int32, 8)
+    for matrices in (weight.mT, weight):
+        matmul.grouped_matmul(rows, matrices, counts, dtype)
+    matmul.grouped_outer(rows, rows, counts)
+
+
+def quantized(dtype, dim, quant):
+    codes, weight = backend.quantize_rows(empty(dtype, TOKENS, dim), quant), empty(dtype, 8, dim, dim)
+    backend.quantized_mm(*codes, *backend.quantize_weight(weight, quant), empty(torch.int32, 8), dtype)
 
 
 def apart(dtype, dim):
@@ -77,31 +99,45 @@ def experts(dtype, dim, limit=None, k=8):
     backend.swiglu_backward(backend.swiglu(pre, limit), pre, fp32(TOKENS * k), limit)
 
 
-def cases(everything):
-    """Name, function, arguments, and the targets of the quick run."""
-    bf16, every = torch.bfloat16, tuple(TARGETS)
-    yield "connection n=4 bf16", connection, (bf16, 4096), every
-    yield "sinkhorn n=4", sinkhorn, (4,), every
-    yield "dispatch fp8 bf16", dispatch, (bf16, 4096, "fp8"), every
-    yield "dispatch int8 smoothed bf16", dispatch, (bf16, 4096, "int8", 64, 1000), ("sm_90",)
-    yield "dispatch int8-static bf16", dispatch, (bf16, 4096, "int8-static"), ("sm_90",)
-    yield "experts bf16", experts, (bf16, 4096, 7.0), every
-    if not everything:
-        return
-    for name, dtype in DTYPES.items():
-        for dim in (1, 64, 1000, 4096):  # Triton treats 1 as a constant, and vectorises only at multiples of 16.
-            yield f"connection n=4 {name} dim={dim}", connection, (dtype, dim), every
-            yield f"experts {name} dim={dim}", experts, (dtype, dim), every
-            yield f"dispatch int8 dequantised {name} dim={dim}", dispatch, (dtype, dim, "int8", 0, None, True), every
-        yield f"apart n=4 {name}", apart, (dtype, 4096), every
-        for n in (2, 3, 8, 16):
-            yield f"connection n={n} {name}", connection, (dtype, 4096, n), every
-        for mode in [("none", 0, 1), ("int8", 1), ("int8", 64), ("int8-static",), ("fp8", 0, None, True, 1)]:
-            yield f"dispatch {mode} {name}", dispatch, (dtype, 4096, *mode), every
-    for n, kind in [*((4, kind) for kind in KINDS[1:]), (2, "lite"), (6, "lite"), (16, "identity")]:
-        yield f"connection n={n} {kind}", connection, (bf16, 4096, n, kind), every
-    for n in (1, 3, 16):
-        yield f"sinkhorn n={n}", sinkhorn, (n,), every
+# Between them, these launch every kernel.
+USUAL = [
+    (connection, BF16, 4096),
+    (fused, BF16, 4096),
+    (sinkhorn, 4),
+    (dispatch, BF16, 4096, "fp8"),
+    (experts, BF16, 4096, 7.0),
+    (matmuls, BF16, 4096),
+    (quantized, BF16, 4096, "int8"),
+    (quantized, BF16, 4096, "fp8"),
+]
+MODES = [(dispatch, BF16, 4096, "int8", 64, 1000), (dispatch, BF16, 4096, "int8-static")]
+WIDER = [(fused, FP32, 4096, 4, True, BF16), (matmuls, FP32, 4096)]
+# Triton treats 1 as a constant, and vectorises only at multiples of 16.
+ODD = [
+    *[(function, BF16, dim) for function in (fused, experts, matmuls) for dim in (1, 1000)],
+    (connection, FP16, 1000),
+    (connection, FP32, 4096),
+    (fused, BF16, 4096, 4, True),
+    (fused, BF16, 4096, 8),
+    (apart, FP32, 4096),
+    *[(connection, BF16, 4096, 4, kind) for kind in KINDS[1:]],
+    (dispatch, FP16, 1000, "int8", 0, None, True),
+    (dispatch, FP32, 1, "none", 0, 1),
+    (quantized, FP32, 1000, "int8"),
+    (sinkhorn, 1),
+    (sinkhorn, 16),
+]
+
+
+def cases(target, everything):
+    """Name, the tile's place among the choices, function and arguments."""
+    if target == "sm_90":
+        plan = [(0, USUAL + MODES + WIDER + ODD), (1, USUAL), (2, USUAL)] if everything else [(0, USUAL + MODES)]
+    else:  # The 8-bit matmuls are the only code that differs between GPUs.
+        plan = [(0, USUAL + WIDER if everything else USUAL[-2:])]
+    for tile, listed in plan:
+        for function, *arguments in listed:
+            yield " ".join([function.__name__, *map(str, arguments)]).replace("torch.", ""), tile, function, arguments
 
 
 def jitted():
@@ -142,13 +178,13 @@ def resources(compiled):
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
         numbers = {key: int(value) for key, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
         found |= {"registers": numbers["REG"], "spilled": numbers["STACK"] + numbers["LOCAL"]}
-        found |= {word: word in compiled.asm["ptx"] for word in ("tf32", "atom.", "fma.rn.f16")}
+        found |= {word: word in compiled.asm["ptx"] for word in ("tf32", "atom.", "fma.rn.f16", ".s8.s8", ".e4m3.e4m3")}
     return found
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true", help="every dtype, kind and mode, and more sizes")
+    parser.add_argument("--all", action="store_true", help="every GPU and tile, and more dtypes, kinds and sizes")
     parser.add_argument("--only", default="", help="the cases whose names match")
     parser.add_argument("--targets", nargs="+", default=list(TARGETS), choices=list(TARGETS))
     options, compiled, seen, run = parser.parse_args(), [], set(), triton.JITFunction.run
@@ -165,14 +201,16 @@ def main():
                 get_current_stream=lambda device: None,
             )
         )
-        for case, function, arguments, targets in cases(options.all):
-            if (options.all or target in targets) and re.search(options.only, case):
+        matmul.capability = lambda device, target=target: CAPABILITIES[target]
+        for case, tile, function, arguments in cases(target, options.all):
+            tuning.choose = lambda key, tiles, run, tile=tile: tiles[min(tile, len(tiles) - 1)]
+            if re.search(options.only, case):
                 function(*arguments)
             while compiled:
                 kernel = compiled.pop(0)
                 if kernel.hash not in seen:
                     seen.add(kernel.hash)
-                    line = {"target": target, "case": case, "kernel": kernel.name, **resources(kernel)}
+                    line = {"target": target, "case": case, "tile": tile, "kernel": kernel.name, **resources(kernel)}
                     print(json.dumps(line), flush=True)
     functions = jitted()
     kernels = [name for name in functions if not callers_of(name, functions)]

@@ -13,7 +13,9 @@ LACKS = set()
 
 def refuses(call):
     """What docs/gpu.md says that the kernels do not take."""
-    return call.dtype == torch.float64 or call.streams > 16 or call.experts > 1023
+    too_many = call.op == "grouped_mm" and call.experts > 1023
+    too_deep = call.op == "quantized_mm" and call.quant == "int8" and call.dim > 133144
+    return call.dtype == torch.float64 or call.streams > 16 or too_many or too_deep
 
 
 @contextmanager

@@ -39,6 +39,21 @@ def test_read_across_tiles(device, tokens, n, dim, dtype, kind):
     assert selfcheck.error(backend, trial) < (1e-5 if dtype == FP32 else 2e-3)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "n", "dim", "dtype", "branch", "single_pass"),
+    [
+        (66, 3, 17, FP32, FP32, True),  # Two tiles of tokens, and a stream of padding.
+        (35, 5, 3, FP32, BF16, False),  # Two tiles of the weight's rows, of which one stores.
+        pytest.param(2, 4, 515, BF16, BF16, True, marks=pytest.mark.slow),  # Two pieces of the projection.
+    ],
+    ids=str,
+)
+def test_write_and_read_across_tiles(device, tokens, n, dim, dtype, branch, single_pass):
+    call = Call("write_read", torch.device(device), dtype, tokens, dim, n, "hc", single_pass=single_pass)
+    trial = selfcheck.trial(call._replace(branch_dtype=branch))
+    assert selfcheck.error(backend, trial) < (1e-5 if branch == FP32 else 2e-3)
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_half_streams_do_not_narrow_the_weight(device, dtype):
     """One bf16 product would be off by 2e-3, and one in TF32 by 3e-4."""
@@ -95,16 +110,27 @@ def test_combine_ignores_a_row_that_does_not_exist(device):
     assert (out.tolist(), drows.tolist(), dweights.tolist()) == ([[1] * 4], [[0] * 4, [1] * 4], [[4, 0]])
 
 
-@pytest.mark.parametrize(("dim", "out_dim"), [(1, 1), (1, 8), (8, 1), (13, 7)])
-def test_products_of_unaligned_widths(device, dim, out_dim):
-    call = Call("grouped_mm", torch.device(device), BF16, 9, dim, experts=4, out_dim=out_dim)
-    assert selfcheck.error(backend, selfcheck.trial(call)) < 0.01
+@pytest.mark.parametrize("quant", ["int8", "fp8"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_quantised_weights_are_the_portable_ones(device, quant, transposed):
+    matrices = torch.randn(2, 37, 70).mT if transposed else torch.randn(2, 70, 37)
+    matrices[0, :, 3], matrices[1, 69, 36] = 0, math.nan
+    (codes, scales), want = (
+        backend.quantize_weight(matrices.to(device), quant),
+        portable.quantize_weight(matrices, quant),
+    )
+    assert torch.equal(codes.cpu().view(torch.int8), want[0].view(torch.int8))
+    torch.testing.assert_close(scales.cpu(), want[1], rtol=0, atol=0, equal_nan=True)
 
 
-def test_an_idle_experts_gradient_is_zero_whatever_torch_leaves(device, monkeypatch):
-    monkeypatch.setattr(torch.nn.functional, "grouped_mm", lambda a, b, offs: a.new_full((len(offs), 8, 8), math.nan))
-    rows, counts = torch.ones(3, 8, device=device), torch.tensor([0, 3, 0], dtype=torch.int32, device=device)
-    assert backend.grouped_mm_weight(rows, rows, counts).flatten(1).eq(0).all(1).tolist() == [True, False, True]
+def test_an_input_off_a_boundary_is_copied_onto_one(device, monkeypatch):
+    from mhc.backends.triton import activation
+
+    pre, kernel, seen = torch.randn(65, device=device)[1:].view(2, 32), activation.swiglu_kernel, []
+    run = kernel.run
+    monkeypatch.setattr(kernel, "run", lambda *args, **settings: seen.append(args[0]) or run(*args, **settings))
+    assert_near(backend.swiglu(pre, None), portable.swiglu(pre, None))
+    assert [pre.data_ptr() % 16, seen[0].data_ptr() % 16] == [4, 0]
 
 
 @pytest.mark.device

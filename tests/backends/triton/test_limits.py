@@ -31,6 +31,7 @@ def test_what_it_takes(op):
         (Call("swiglu", torch.device("meta"), torch.float32, 1), "not meta"),
         (Call("sinkhorn", GPU, torch.float32, 1, streams=17), "at most 16 streams"),
         (Call("grouped_mm", GPU, torch.bfloat16, 1, experts=1024), "at most 1023 experts"),
+        (Call("quantized_mm", GPU, torch.bfloat16, 1, 133145, quant="int8"), "at most 133144 int8 products"),
     ],
 )
 def test_what_it_refuses(call, reason):

@@ -1,0 +1,197 @@
+"""Made-up inputs for each op, and every way in which the layers call its functions, forward and backward.
+
+An argument left out, or a tensor in another layout, can mean another compiled kernel. So a trial makes each such call.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from mhc.backends.interface import Bins, Call, Mixing, part_sizes
+
+Trial = Callable[[ModuleType], Sequence[Tensor | None]]
+
+
+def trial(call: Call) -> Trial:
+    """A function that runs the call's op on any back end, with the same inputs."""
+    return _TRIALS[call.op](call, _Inputs(call))
+
+
+class _Inputs:
+    """Random tensors from a generator of their own, so that the user's random state is untouched."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.source = call.device if call.device.type == "cuda" else torch.device("cpu")
+        self.generator = torch.Generator(self.source).manual_seed(0)
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, dtype=torch.float32, device=self.source)
+
+    def fp32(self, *shape: int) -> Tensor:
+        return self._normal(*shape).to(self.call.device)
+
+    def data(self, *shape: int) -> Tensor:
+        return self.fp32(*shape).to(self.call.dtype)
+
+    def branch(self) -> Tensor:
+        return self.fp32(self.call.tokens, self.call.dim).to(self.call.branch_dtype or self.call.dtype)
+
+    def connection(self) -> tuple[Tensor, Tensor, Tensor]:
+        """weight, bias and scale."""
+        sizes, width = part_sizes(self.call.kind, self.call.streams), self.call.streams * self.call.dim
+        return self.fp32(sum(sizes), width) / math.sqrt(width), self.fp32(sum(sizes)), 1 + self.fp32(len(sizes)) / 4
+
+    def expert_idx(self, bins: Bins) -> Tensor:
+        scores = self._normal(self.call.tokens, max(bins.num_experts, self.call.top_k))
+        scores[::2, bins.start] += 9  # However many experts there are, one in the bins gets rows, and overflows.
+        return (scores.topk(self.call.top_k).indices % bins.num_experts).int().to(self.call.device)
+
+    def permutation(self, size: int) -> Tensor:
+        return self._normal(size).argsort().int().to(self.call.device)
+
+    def counts(self) -> Tensor:
+        """Of rows. The last expert gets none."""
+        owner = self._normal(self.call.tokens, self.call.experts - 1).argmax(-1)
+        return torch.bincount(owner, minlength=self.call.experts).int().to(self.call.device)
+
+    def matrices(self, dtype: torch.dtype) -> list[Tensor]:
+        """The same [E, dim, out_dim], stored with either axis innermost."""
+        stored = self.fp32(self.call.experts, self.call.out_dim, self.call.dim).to(dtype)
+        return [stored.mT, stored.mT.contiguous()]
+
+
+def _sinkhorn(call: Call, draw: _Inputs) -> Trial:
+    logits, grad = (draw.fp32(call.tokens, call.streams, call.streams) for _ in range(2))
+    return lambda b: [
+        b.sinkhorn(logits, call.iters, 1e-6),
+        b.sinkhorn_backward(grad, logits, call.iters, 1e-6),
+    ]
+
+
+def _through_write(call: Call, draw: _Inputs) -> list[tuple[Tensor | None, Tensor | None]]:
+    """dres and dmixed, each given or not. A whole connection gives the first pair, which Triton is tuned on."""
+    t, n = call.tokens, call.streams
+    return list(itertools.product([None, draw.fp32(t, n, n)], [draw.data(t, n, call.dim), None]))
+
+
+def _read(call: Call, draw: _Inputs) -> Trial:
+    t, n, dim, mixing = call.tokens, call.streams, call.dim, Mixing(call.kind, call.iters)
+    inputs, grads = (draw.data(t, n, dim), *draw.connection()), (draw.data(t, dim), draw.fp32(t, n))
+    pairs = _through_write(call, draw)
+
+    def run(b: ModuleType) -> list[Tensor | None]:
+        results = list(b.read(*inputs, mixing))
+        saved = results[3:]
+        for pair in pairs:
+            results += b.read_backward(*inputs, *saved, *grads, *pair, mixing)
+        return results
+
+    return run
+
+
+def _write(call: Call, draw: _Inputs) -> Trial:
+    t, n, dim = call.tokens, call.streams, call.dim
+    x, grad, y = draw.data(t, n, dim), draw.data(t, n, dim), draw.branch()
+    post, res = draw.fp32(t, n), draw.fp32(t, n, n)
+    return lambda b: [
+        b.write(x, y, post, res),
+        *b.write_backward(grad, y, post),
+        *b.mix_backward(grad, x, res),
+    ]
+
+
+def _write_read(call: Call, draw: _Inputs) -> Trial:
+    t, n, dim, mixing = call.tokens, call.streams, call.dim, Mixing(call.kind, call.iters)
+    x, parameters, pairs = draw.data(t, n, dim), draw.connection(), _through_write(call, draw)
+    last_pre, dpre = (draw.fp32(t, n), draw.fp32(t, n)) if call.single_pass else (None, None)
+    grads = draw.data(t, dim), dpre, draw.fp32(t, n)
+    writes = (draw.branch(), draw.fp32(t, n), draw.fp32(t, n, n)), (None, None, None)  # A stack's first has none.
+
+    def run(b: ModuleType) -> list[Tensor | None]:
+        results = []
+        for y, post, res in writes:
+            written, *others, z, inv_rms = b.write_read(x, y, post, res, last_pre, *parameters, mixing)
+            results += [written, *others, z, inv_rms]
+            saved = x if written is None else written, y, post, last_pre, *parameters, z, inv_rms
+            for pair in pairs:
+                results += b.write_read_backward(*saved, *grads, *pair, mixing)
+        return results
+
+    return run
+
+
+def _dispatch(call: Call, draw: _Inputs) -> Trial:
+    bins = call.bins
+    assert bins is not None
+    x, expert_idx = draw.data(call.tokens, call.dim), draw.expert_idx(bins)
+    scalings: list[tuple[Tensor | None, Tensor | None]] = [(None, None)]
+    if call.quant == "int8-static":
+        scalings = [(30 + draw.fp32(1), draw.fp32(1))]
+    elif call.smoothed:
+        scalings = [(draw.fp32(rows, call.dim).exp(), None) for rows in (bins.end - bins.start, 1)]
+
+    def run(b: ModuleType) -> list[Tensor | None]:
+        results = []
+        for scale, offset in scalings:
+            rows, scales, plan = b.dispatch(x, expert_idx, bins, call.quant, scale, offset)
+            results += [rows, scales, *plan]
+            if call.quant != "none" and scale is None:
+                results.append(b.dispatch(x, expert_idx, bins, call.quant, dequantize=True, plan=plan)[0])
+        return results
+
+    return run
+
+
+def _combine(call: Call, draw: _Inputs) -> Trial:
+    slots = call.tokens * call.top_k
+    rows, grad = draw.data(slots, call.dim), draw.data(call.tokens, call.dim)
+    weights = draw.fp32(call.tokens, call.top_k)
+    dest = draw.permutation(slots).view_as(weights) - 1  # One slot has no row, and one row no slot.
+    return lambda b: [b.combine(rows, dest, weights), *b.combine_backward(grad, rows, dest, weights)]
+
+
+def _swiglu(call: Call, draw: _Inputs) -> Trial:
+    pre, grad = draw.data(call.tokens, 2 * call.dim), draw.data(call.tokens, call.dim)
+    weights, limit = draw.fp32(call.tokens), 1.5 if call.clamped else None
+    return lambda b: [b.swiglu(pre, limit), *b.swiglu_backward(grad, pre, weights, limit)]
+
+
+def _grouped_mm(call: Call, draw: _Inputs) -> Trial:
+    rows, grad = draw.data(call.tokens, call.dim), draw.data(call.tokens, call.out_dim)
+    layouts, counts = draw.matrices(call.dtype), draw.counts()
+    return lambda b: [
+        *(b.grouped_mm(rows, matrices, counts) for matrices in layouts),
+        *(b.grouped_mm(grad, matrices.mT, counts) for matrices in layouts),
+        b.grouped_mm_weight(grad, rows, counts),
+    ]
+
+
+def _quantized_mm(call: Call, draw: _Inputs) -> Trial:
+    rows, counts = draw.data(call.tokens, call.dim), draw.counts()
+    # Under autocast, the weights are quantised from their fp32 masters.
+    layouts = [matrices for dtype in dict.fromkeys([call.dtype, torch.float32]) for matrices in draw.matrices(dtype)]
+
+    def run(b: ModuleType) -> list[Tensor | None]:
+        codes = b.quantize_rows(rows, call.quant)
+        weights = (b.quantize_weight(matrices, call.quant) for matrices in layouts)  # in the back end's own layout
+        return [*codes, *(b.quantized_mm(*codes, *weight, counts, call.dtype) for weight in weights)]
+
+    return run
+
+
+_TRIALS = {
+    "sinkhorn": _sinkhorn,
+    "read_streams": _read,
+    "write_streams": _write,
+    "write_read": _write_read,
+    "dispatch": _dispatch,
+    "combine": _combine,
+    "swiglu": _swiglu,
+    "grouped_mm": _grouped_mm,
+    "quantized_mm": _quantized_mm,
+}
