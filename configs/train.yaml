@@ -1,8 +1,10 @@
 defaults:
-  - model: default
   - data: default
+  - model: default
   - optim: adamw
   - trainer: default
+  - logger: null
+  - callbacks: null
   - _self_
   - experiment: default
   - override hydra/job_logging: none
@@ -11,8 +13,14 @@ defaults:
 seed: 0
 run_dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
 resume: null # auto: go on from run_dir's last checkpoint, if any; or a checkpoint's path
+init_from: null # a run, checkpoint or export that gives the first weights
+trust_code: false # let a resume import the classes that the run's saved settings name
+compile: false # torch.compile, block by block
+checkpoint_blocks: false # activation checkpointing, block by block
 max_skipped_steps: 5 # stop after this many non-finite steps in a row
-tensorboard: false
+tensorboard: false # the same as logger=tensorboard
+logger: {} # logger=csv, logger=[csv,wandb], or +logger.NAME._target_=package.Class
+callbacks: {} # callbacks=early-stopping, or +callbacks.NAME._target_=package.Class
 
 checkpoint:
   every: 100 # steps; 0 saves only at the end and on a signal
@@ -24,7 +32,7 @@ health:
   every: 50 # steps between readings of the health metrics; 0 is off
 
 parallel:
-  experts: 1 # ranks that share out the experts
+  experts: 1 # ranks that shard the experts
   quantize_all: false # also quantise the return trip and both gradient exchanges
 
 sample: # printed at the end

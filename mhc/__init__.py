@@ -1,7 +1,7 @@
 """Manifold-constrained hyper-connections and mixture-of-experts layers with quantised dispatch."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import Any
 
 from mhc import _autoload  # noqa: F401 (it must come before anything that imports torch)
 
@@ -19,9 +19,6 @@ from mhc.nn import (
     param_groups,
     update_balance,
 )
-
-if TYPE_CHECKING:
-    from mhc.models import Transformer
 
 __version__ = "0.1.0"
 
@@ -44,8 +41,11 @@ __all__ = [
 ]
 
 
-def load_model(path: str | os.PathLike[str]) -> "Transformer":
-    """The model in a run folder, a checkpoint or an export, in eval mode, on the CPU."""
+def load_model(path: str | os.PathLike[str], *, trust_code: bool = False) -> Any:
+    """The model in a run folder, a checkpoint or an export, in eval mode, on the CPU.
+
+    trust_code: import the classes that the file names. Without it, a file that names any is refused.
+    """
     from mhc.formats import load
 
-    return load.load_model(path)
+    return load.load_model(path, trust_code=trust_code)

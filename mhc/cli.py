@@ -15,6 +15,11 @@ Handler = Callable[[argparse.Namespace], int | None]
 AddCommand = Callable[[str, str, Handler], argparse.ArgumentParser]
 
 
+def add_saved_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or an export")
+    parser.add_argument("--trust-code", action="store_true", help="import the classes that RUN names")
+
+
 def add_train(command: AddCommand) -> None:
     command("train", "train a language model; takes Hydra's KEY=VALUE settings", train)
 
@@ -46,7 +51,7 @@ def prepare(args: argparse.Namespace) -> None:
 
 def add_generate(command: AddCommand) -> None:
     parser = command("generate", "continue a prompt with a trained model", generate)
-    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or an export")
+    add_saved_model(parser)
     parser.add_argument("--prompt", default="", help="the text to continue (default: start a new document)")
     parser.add_argument("--tokens", type=int, default=200, help="the most tokens to add (default: 200)")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (default: 0.8)")
@@ -64,13 +69,13 @@ def generate(args: argparse.Namespace) -> None:
     ]:
         if value is not None and not value >= least:
             raise UsageError(f"{flag} must be {least} or more, not {value}")
-    saved = load_saved(args.run)
+    saved = load_saved(args.run, trust_code=args.trust_code)
     print(saved.complete(args.prompt, args.tokens, temperature=args.temperature, top_k=args.top_k, seed=args.seed))
 
 
 def add_export(command: AddCommand) -> None:
     parser = command("export", "write a model's weights, config and tokenizer for other runtimes", export)
-    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or an export")
+    add_saved_model(parser)
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     parser.add_argument("--format", default="safetensors", help="safetensors (default), tensor-cache or onnx")
     parser.add_argument("--dtype", help="bf16 or fp32 (default: as stored); connections and router biases stay fp32")
@@ -85,7 +90,7 @@ def export(args: argparse.Namespace) -> None:
 
     shard_bytes = None if args.shard_size is None else parse_size(args.shard_size)
     options = {"format": args.format, "dtype": args.dtype, "shard_bytes": shard_bytes, "encoding": args.encoding}
-    saved = load_saved(args.run)
+    saved = load_saved(args.run, trust_code=args.trust_code)
     print(json.dumps(export_model(saved.model, saved.tokenizer, args.out, seq_len=saved.seq_len, **options)))
 
 

@@ -9,3 +9,4 @@ val_check_interval: 100 # steps; null validates only at the end
 limit_val_batches: 16 # on the way (null: all); the last validation always reads the whole split
 log_every_n_steps: 1
 enable_progress_bar: true
+peak_flops: null # one device's FLOP/s, for MFU; null looks a GPU up, and times a matmul on the CPU

@@ -19,16 +19,10 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from mhc.errors import UsageError
 from mhc.training.ranks import EXPECTED_ERRORS, Interrupted, RunStopped, launcher_rank
-from mhc.training.settings import Config, check_settings
+from mhc.training.settings import Config, check_settings, config_dir
 
 # Their values are paths or prose, in which Hydra's grammar refuses brackets, accents and much else.
 TEXT_KEYS = ("data.path", "data.val_path", "data.tokenizer", "run_dir", "resume", "sample.prompt")
-
-
-def config_dir() -> Path:
-    """`configs/`: beside the package in a checkout, and inside it in a wheel."""
-    package = Path(__file__).resolve().parents[1]
-    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -1,7 +1,7 @@
 """The callback that claims the run folder, resumes, saves, and stops on a signal."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -10,9 +10,11 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from mhc.formats.checkpoint import read_checkpoint, step_file
-from mhc.training import ranks, state
+from mhc.training import private, ranks, state
+from mhc.training.callbacks import pack_states, unpack_states
 from mhc.training.data import TextData
 from mhc.training.folder import RunFolder
+from mhc.training.initial import read_initial_weights
 from mhc.training.metrics import Metrics
 from mhc.training.module import LanguageModel, Progress
 from mhc.training.resume import check_resume
@@ -21,9 +23,21 @@ from mhc.training.signals import StopSignals
 
 
 class Checkpoints(Callback):
-    """Takes the place of Lightning's checkpointing, which a kill or a signal can catch halfway."""
+    """Takes the place of Lightning's checkpointing, which a kill or a signal can catch halfway.
 
-    def __init__(self, module: LanguageModel, data: TextData, folder: RunFolder, metrics: Metrics) -> None:
+    A step is saved when the next is about to start, so after its validation; the last one before its validation.
+    The states of `callbacks` are saved and restored with the run.
+    """
+
+    def __init__(
+        self,
+        module: LanguageModel,
+        data: TextData,
+        folder: RunFolder,
+        metrics: Metrics,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        self.callbacks, self.ended = callbacks, False
         self.module, self.data, self.folder, self.metrics = module, data, folder, metrics
         self.settings = module.config["checkpoint"]
         self.writer = Writer(self.settings["sharded"], self.settings.get("background", False))
@@ -38,6 +52,7 @@ class Checkpoints(Callback):
             raise ranks.RunStopped("the ranks have read different corpora: give each node the same data.path")
         # Under torchrun, each rank has named the default run_dir by its own clock.
         self.folder.path, self.start, self.saved_step, self.module.progress = ranks.on_first_rank(self._claim)
+        self.first_step = self.module.progress.step
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
         ranks.on_every_rank(lambda: self._restore(trainer))
@@ -45,8 +60,10 @@ class Checkpoints(Callback):
     def on_train_start(self, *_: Any) -> None:
         self.signals.catch()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         progress, every = self.module.progress, self.settings["every"]
+        if progress.step == self.first_step:
+            return
         if number := ranks.largest(self.signals.received, self.module.device):
             self.save(trainer)
             raise ranks.Interrupted(
@@ -58,7 +75,15 @@ class Checkpoints(Callback):
         if every and progress.step // every > self.counted_from // every and not progress.skipped_in_a_row:
             self.save(trainer, wait=False)
 
+    def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.should_stop:
+            self.on_train_end(trainer)
+
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        self.metrics.log_step(trainer)
         self.save(trainer)
         self.signals.release()
         if number := ranks.largest(self.signals.received, self.module.device):
@@ -88,7 +113,7 @@ class Checkpoints(Callback):
             raise ranks.RunStopped(
                 f"{bad[0]} is not finite after step {step}, so that step was not saved. Try a lower optim.lr"
             )
-        header = self._header() | {"precision_state": trainer.precision_plugin.state_dict()}
+        header = self.header() | {"precision_state": trainer.precision_plugin.state_dict()}
         target = self.folder.checkpoints / step_file(step)
         with self._explained(step):
             ranks.on_first_rank(self.metrics.sync)  # The log must reach as far as any checkpoint.
@@ -112,7 +137,7 @@ class Checkpoints(Callback):
                 f"cannot save {target}: {error}.{intact} Fix that, then go on with resume=auto"
             ) from error
 
-    def _header(self) -> dict[str, Any]:
+    def header(self) -> dict[str, Any]:
         return {
             "global_step": self.module.progress.step,
             "progress": asdict(self.module.progress),
@@ -120,32 +145,40 @@ class Checkpoints(Callback):
             "model_config": self.module.model_config,
             "tokenizer": self.data.tokenizer.state(),
             "corpus": self.data.identity,
+            "callback_states": pack_states(self.callbacks),
         }
 
     def _claim(self) -> tuple[Path, Path | None, int | None, Progress]:
-        """Nothing in the folder changes until the checkpoint to go on from has passed its checks."""
-        resume = self.module.config["resume"]
+        """Nothing in the folder changes until the weights to start from have passed their checks."""
+        module, resume = self.module, self.module.config["resume"]
         start = self.folder.choose_start(None if resume is None else str(resume))
         progress, saved_step = Progress(), None
         if start is not None:
             checkpoint = read_checkpoint(start)
-            changes = check_resume(checkpoint, self._header())
+            self.data.adopt(checkpoint.header.get("corpus", self.data.identity))
+            changes = check_resume(checkpoint, self.header())
             progress = Progress(**checkpoint.header["progress"])
             ranks.say("\n  note: ".join([f"Resuming after step {progress.step}, from {start}", *changes]))
             saved_step = progress.step if self.folder.holds(start) else None
+        elif (source := module.config["init_from"]) is not None:
+            notes = read_initial_weights(source).check(module.model, module.model_config, self.data.tokenizer)
+            ranks.say("\n  note: ".join([f"Starting from the weights of {source}", *notes]))
         elif resume is not None:
             ranks.say(f"{self.folder.path} has no checkpoint yet: starting afresh")
-        self.folder.open(self.module.config, start, progress.step)
+        self.folder.open(module.config, start, progress.step)
         self.metrics.open(progress.step)
         return self.folder.path, start, saved_step, progress
 
     def _restore(self, trainer: Trainer) -> None:
         step = self.counted_from = self.module.progress.step
         if self.start is None:
+            if (source := self.module.config["init_from"]) is not None:
+                state.load_weights(self.module.model, read_initial_weights(source, verify=False).weights)
             return
         checkpoint = read_checkpoint(self.start, verify=False)  # Rank 0 has verified it.
+        self.data.adopt(checkpoint.header["corpus"])
         state.restore(self.module.model, trainer.optimizers[0], checkpoint)
         if precision_state := checkpoint.header["precision_state"]:
             trainer.precision_plugin.load_state_dict(precision_state)
-        # This is what `trainer.global_step` reads.
-        trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_by(step)
+        unpack_states(self.callbacks, checkpoint.header.get("callback_states", {}))
+        private.start_at(trainer, step)

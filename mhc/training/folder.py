@@ -8,16 +8,30 @@ import json
 import os
 import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
+from mhc.diagnostics.log import HEALTH_FILE
 from mhc.errors import UsageError
 from mhc.files import flush_to_disk, written_whole
-from mhc.formats.checkpoint import LAST, find_checkpoint, last_checkpoint, numbered_checkpoints, step_file
+from mhc.formats.checkpoint import (
+    LAST,
+    find_checkpoint,
+    last_checkpoint,
+    numbered_checkpoints,
+    read_checkpoint,
+    step_file,
+)
 from mhc.training.settings import Config
+
+CONFIG_FILE = "config.yaml"
+WRITTEN = (CONFIG_FILE, "metrics.csv", "summary.json", HEALTH_FILE, f"checkpoints/{LAST}")
 
 
 class RunFolder:
@@ -41,13 +55,15 @@ class RunFolder:
 
     def choose_start(self, resume: str | None) -> Path | None:
         """The checkpoint to go on from, or None to start afresh; an error if either would harm a run."""
-        if self.checkpoints.is_dir():
-            self._take_lock()
-        elif self.path.exists() and not self.path.is_dir():
+        if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"run_dir={self.path} is a file: give a folder")
-        elif clash := [path for path in (self.path / "config.yaml", self.metrics, self.summary) if path.exists()]:
-            raise UsageError(f"this run would overwrite {clash[0]}: choose another run_dir")
+        if self._is_a_run():
+            self._take_lock()
+        elif clash := [self.path / name for name in WRITTEN if (self.path / name).exists()]:
+            raise UsageError(f"this run would overwrite {clash[0]}, which is no mhc run's: choose another run_dir")
         own = last_checkpoint(self.checkpoints)
+        if own is None and self.summary.exists():
+            raise UsageError(f"{self.path} holds a finished run's results but no checkpoint: choose another run_dir")
         if resume == "auto":
             return own
         start = None if resume is None else find_checkpoint(resume)
@@ -56,6 +72,18 @@ class RunFolder:
                 f"{self.path} already has checkpoints: add resume=auto to go on from them, or choose another run_dir"
             )
         return start
+
+    def settings(self) -> Config | None:
+        """What the run's latest start wrote in config.yaml; None if this is not a run's folder."""
+        return read_settings(self.path / CONFIG_FILE) if self.checkpoints.is_dir() else None
+
+    def _is_a_run(self) -> bool:
+        """Other tools have a `checkpoints` folder and a config.yaml too."""
+        if self.settings() is not None:
+            return True
+        with suppress(UsageError):
+            return "progress" in read_checkpoint(self.checkpoints, verify=False).header
+        return False
 
     def holds(self, checkpoint: Path) -> bool:
         return self.checkpoints.is_dir() and checkpoint.parent.samefile(self.checkpoints)
@@ -76,7 +104,7 @@ class RunFolder:
             # The run has gone back. These are no longer its history, but they are not ours to delete.
             later.rename(later.with_name(f"{later.name}.superseded-{uuid.uuid4().hex[:6]}"))
         self.summary.unlink(missing_ok=True)
-        with written_whole(self.path / "config.yaml") as partial:
+        with written_whole(self.path / CONFIG_FILE) as partial:
             partial.write_text(OmegaConf.to_yaml(config), encoding="utf-8")
 
     def close(self) -> None:
@@ -125,6 +153,16 @@ class RunFolder:
 
     def _scratch(self) -> Path:
         return self.checkpoints / f".{LAST}.{uuid.uuid4().hex[:8]}.partial"
+
+
+def read_settings(path: Path) -> Config | None:
+    """The settings in a file like a run's config.yaml, with no interpolation resolved; None for any other file."""
+    try:
+        content: Any = OmegaConf.to_container(OmegaConf.load(path))
+    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException):
+        return None
+    ours = isinstance(content, dict) and {"run_dir", "max_skipped_steps", "model", "data", "optim"} <= content.keys()
+    return content if ours else None
 
 
 def remove(path: Path) -> None:

@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, Trainer
 
 from mhc.diagnostics import HealthMonitor
 from mhc.diagnostics.log import HEALTH_FILE, append_reading, keep_readings
+from mhc.nn import HyperConnection, Router
 from mhc.training import ranks
 from mhc.training.folder import RunFolder
 from mhc.training.metrics import Metrics
@@ -15,7 +16,7 @@ from mhc.training.module import LanguageModel
 
 
 class HealthLog(Callback):
-    """It comes before `Metrics`, which logs its summary, and whose validation it must not watch."""
+    """It comes before `Metrics`, which logs its summary."""
 
     def __init__(self, module: LanguageModel, folder: RunFolder, metrics: Metrics) -> None:
         self.module, self.folder, self.metrics = module, folder, metrics
@@ -23,7 +24,10 @@ class HealthLog(Callback):
         self.watching: ExitStack | None = None
 
     def on_fit_start(self, *_: Any) -> None:
-        self.monitor = HealthMonitor(self.module.model)
+        if any(isinstance(layer, HyperConnection | Router) for layer in self.module.model.modules()):
+            self.monitor = HealthMonitor(self.module.model)
+        else:
+            self.every = 0
         ranks.on_first_rank(lambda: keep_readings(self.folder.path / HEALTH_FILE, self.module.progress.step))
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:

@@ -2,26 +2,30 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 import mhc
-from mhc.data.batches import IGNORE_INDEX
-from mhc.models import Transformer
-from mhc.training import ranks
-from mhc.training.data import Batch
+from mhc.formats.checkpoint import FORMAT_VERSION
+from mhc.training import private, ranks
+from mhc.training.blocks import wrap_blocks
+from mhc.training.data import Batch, TextData
 from mhc.training.hardware import seed_device
+from mhc.training.models import build_model
 from mhc.training.nonfinite import find_culprit
+from mhc.training.objective import Objective
 from mhc.training.optim import build_optimizer, build_schedule
 from mhc.training.settings import Config
+from mhc.training.step import Passes
+from mhc.training.validation import validation_losses
 
 
 @dataclass
@@ -49,9 +53,16 @@ class StepResult:
 
 
 class LanguageModel(LightningModule):
-    """Next-token prediction with `mhc.models.Transformer`, which is `self.model` once fitting starts."""
+    """Next-token prediction with `self.model`, which `build` makes.
 
-    model: Transformer
+    Attributes:
+        result: The latest step's loss, gradient norm and rate.
+        val_losses: The latest validation's losses.
+        finished: Whether that validation was the run's last, on the whole split.
+    """
+
+    model: nn.Module
+    header: Callable[[], dict[str, Any]]  # what a checkpoint records besides tensors
 
     def __init__(self, config: Config, model_config: dict[str, Any]) -> None:
         super().__init__()
@@ -60,93 +71,92 @@ class LanguageModel(LightningModule):
         self.schedule = build_schedule(config["optim"], config["trainer"]["max_steps"])
         self.progress = Progress()
         self.result = StepResult()
+        self.val_losses: dict[str, float] = {}
+        self.finished = False
 
-    def setup(self, stage: str) -> None:
-        """Built here, in fp32 on the CPU, a seed's weights are the same for any devices and precision."""
-        torch.manual_seed(self.config["seed"])
-        self.model = Transformer(**self.model_config)
+    def build(self, data: TextData) -> None:
+        """Call this before `fit`, so that a model that cannot be built or trained leaves no run folder."""
+        config = self.config
+        self.model, self.val_shares = build_model(config, self.model_config), data.val_shares
+        self.objective = Objective(self.model, data.vocab_size, config["data"]["mask_documents"])
+        wrap_blocks(self.model, compile=config["compile"], checkpoint_blocks=config["checkpoint_blocks"])
 
     def configure_model(self) -> None:
         if self.trainer.world_size > 1:
             from mhc.parallel import shard_model
 
-            self.model = shard_model(self.model, device_type=self.device.type, **self.config["parallel"])
+            shard_model(self.model, device_type=self.device.type, **self.config["parallel"])
+            if self.objective.has_loss and not self.objective.reference_loss:  # That one calls the module.
+                register_fsdp_forward_method(self.model, "loss")
+        self.passes = Passes(self.objective, self.config["data"]["micro_batch_size"], self.manual_backward)
 
     def configure_optimizers(self) -> Optimizer:
         return build_optimizer(self.model, self.config["optim"])
 
     def on_fit_start(self) -> None:
         self.trainer.should_stop = False  # However short `max_time` is, take a step and end in the usual way.
+        self._set_rates()
 
-    def training_step(self, batch: Batch) -> None:
+    def training_step(self, batch: Batch) -> Tensor:
         optimizer: Any = self.optimizers()
-        factor = self.schedule.factor(self.progress.step)
-        for group in optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * factor
         self._losses = self._accumulate_gradients(batch)
         optimizer.step()  # Calls on_before_optimizer_step.
         optimizer.zero_grad()
         self.progress.step += 1
-        self.progress.tokens += batch[1].numel() * self.trainer.world_size
+        self.progress.tokens += self.config["data"]["batch_size"] * self.config["data"]["seq_len"]
         if self.result.finite:
-            mhc.update_balance(self.model)
+            mhc.update_balance(self.passes.routers)
             self.progress.skipped_in_a_row = 0
         else:
-            mhc.discard_balance(self.model)
+            mhc.discard_balance(self.passes.routers)
             self._count_skipped_step(batch)
+        self._set_rates()
+        if self.progress.step == self.trainer.max_steps:
+            self.trainer.should_stop = True  # Lightning then validates, whatever the interval.
+        return self._losses[0] / self.trainer.world_size
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Clip the gradients, or drop them if anything is not finite. fp16's scale is off them by now."""
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
-        losses = ranks.total(self._losses) / self.trainer.world_size
-        loss, router_loss, grad_norm = torch.cat([losses, norm.to(losses)[None]]).tolist()  # The one wait.
-        loss = loss if math.isfinite(router_loss) else router_loss
+        losses = ranks.total(self._losses)
+        loss, with_routers, grad_norm = torch.cat([losses, norm.to(losses)[None]]).tolist()  # The one host sync.
+        loss = loss / self.trainer.world_size if math.isfinite(with_routers) else with_routers
         self.result = StepResult(loss, grad_norm, optimizer.param_groups[0]["lr"])
         limit = self.config["trainer"]["gradient_clip_val"]
         if not self.result.finite:
-            optimizer.zero_grad()  # An optimiser passes over weights with no gradient, decay included.
+            optimizer.zero_grad()  # An optimiser skips weights with no gradient, decay included.
         elif limit and grad_norm > limit:
             torch.nn.utils.clip_grads_with_norm_(weights, limit, norm)
 
-    @torch.no_grad()
-    def validation_loss(self, batches: Iterable[Batch]) -> float:
-        """Cross-entropy in nats per token over the `batches` of all ranks."""
-        # MPS has no float64, so each batch's sums are added up on the host.
-        sums = []
-        self.model.eval()
-        with self.trainer.precision_plugin.forward_context():
-            for batch in batches:
-                for inputs, targets in self._micro_batches(batch):
-                    loss = self._cross_entropy(inputs, targets, "sum")
-                    sums.append(torch.stack([loss, (targets != IGNORE_INDEX).sum()]))
-        self.model.train()
-        loss, count = ranks.total(torch.stack(sums)).cpu().double().sum(0)
-        return float(loss / count)
+    def on_validation_start(self) -> None:
+        self._val_sums: list[list[Tensor]] = [[] for _ in self.val_shares]
+        self.finished = self.trainer.should_stop
+
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._val_sums[dataloader_idx].append(self.passes.validate(batch))
+
+    def on_validation_epoch_end(self) -> None:
+        self.val_losses = validation_losses(self._val_sums, self.val_shares)
+        private.publish(self.trainer, self.val_losses)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Make the file of a user's ModelCheckpoint one that `load_model` and `init_from` open."""
+        checkpoint |= {name: self.header()[name] for name in ("config", "model_config", "tokenizer")}
+        checkpoint["format_version"] = FORMAT_VERSION
+        checkpoint["state_dict"] = {name.removeprefix("model."): w for name, w in checkpoint["state_dict"].items()}
+
+    def _set_rates(self) -> None:
+        """For the next step, as a scheduler would, so that a callback sees them at its start."""
+        factor = self.schedule.factor(self.progress.step)
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = group["peak_lr"] * factor
 
     def _accumulate_gradients(self, batch: Batch) -> Tensor:
-        """Forward and backward over this rank's batch. Returns its mean cross-entropy and router loss."""
         key = f"{self.config['seed']} {self.progress.step} {self.global_rank}".encode()
         seed_device(self.device, int.from_bytes(hashlib.blake2b(key, digest_size=7).digest(), "little"))
-        losses = []
-        for inputs, targets in self._micro_batches(batch):
-            loss = self._cross_entropy(inputs, targets, "mean")
-            both = torch.stack([loss, mhc.aux_loss(self.model).to(loss)]) * (len(inputs) / len(batch[0]))
-            with torch.autocast(self.device.type, enabled=False):
-                self.manual_backward(both.sum())
-            losses.append(both.detach())
-        return torch.stack(losses).sum(0)
-
-    def _micro_batches(self, batch: Batch) -> Iterator[Batch]:
-        size = self.config["data"]["micro_batch_size"] or len(batch[0])
-        inputs, targets = (part.to(self.device).split(size) for part in batch)
-        return zip(inputs, targets, strict=True)
-
-    def _cross_entropy(self, inputs: Tensor, targets: Tensor, reduction: str) -> Tensor:
-        logits = self.model(inputs)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction=reduction)
+        return self.passes.train(batch)
 
     def _count_skipped_step(self, batch: Batch) -> None:
         progress, result = self.progress, self.result

@@ -1,6 +1,7 @@
 """The optimisers that `optim.*` describes, and their learning-rate schedule."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,10 @@ from torch.optim import AdamW, Optimizer
 
 import mhc
 from mhc.models import Transformer
-from mhc.nn import Router
+from mhc.nn import HyperConnection, ReduceStreams, Router
 from mhc.training.muon import Muon
+
+NOT_FOR_MUON = (nn.Embedding, nn.Conv1d, nn.Conv2d, Router, HyperConnection, ReduceStreams)
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Schedule:
         if step < self.warmup_steps:
             return (step + 1) / self.warmup_steps
         start = float(self.warmup_steps)
-        if self.shape == "constant-linear":
+        if self.shape in ("wsd", "constant-linear"):
             start = max(start, self.total_steps * (1 - self.decay_fraction))
         progress = min(1.0, max(0.0, step - start) / max(1.0, self.total_steps - start))
         left = (1 + math.cos(math.pi * progress)) / 2 if self.shape == "cosine" else 1 - progress
@@ -44,16 +47,32 @@ def build_schedule(optim: dict[str, Any], max_steps: int) -> Schedule:
     )
 
 
-def hidden_matrices(model: Transformer) -> list[Tensor]:
-    """The weights that Muon trains: the matrices of attention and of the experts."""
+def hidden_matrices(model: nn.Module) -> list[Tensor]:
+    """The weights that Muon trains: the matrices of attention, of MLPs and of experts.
+
+    That is every matrix but those of embeddings, the head, routers, connections, norms and convolutions, and those
+    that the outermost module holds itself, such as a table of positions.
+    """
+    inner = [(name, module) for name, module in model.named_modules() if name]
+    others = {_head(model), *model.parameters(recurse=False)}
+    for name, module in inner:
+        by_name = re.search(r"Norm|Router$", type(module).__name__) or name.endswith(("mlp.gate", ".router"))
+        if by_name or isinstance(module, NOT_FOR_MUON):
+            others.update(module.parameters(recurse=False))
     return [
-        weight
-        for sublayer in model.sublayers
-        for module in sublayer.get_submodule("branch").modules()
-        if not isinstance(module, Router | nn.Embedding)
-        for weight in module.parameters(recurse=False)
-        if weight.ndim >= 2
+        weight for weight in model.parameters() if weight.ndim >= 2 and weight.requires_grad and weight not in others
     ]
+
+
+def _head(model: Any) -> Tensor | None:
+    if isinstance(model, Transformer):
+        return getattr(model.head, "weight", None)
+    if hasattr(model, "get_output_embeddings"):
+        return getattr(model.get_output_embeddings(), "weight", None)
+    sizes = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    outputs = [w for w in model.parameters() if w.ndim == 2 and len(w) in sizes and w not in tables]
+    return outputs[-1] if outputs else None
 
 
 class Combined(Optimizer):
@@ -74,7 +93,7 @@ class Combined(Optimizer):
         return result
 
 
-def build_optimizer(model: Transformer, optim: dict[str, Any]) -> Combined:
+def build_optimizer(model: nn.Module, optim: dict[str, Any]) -> Combined:
     """AdamW alone, or Muon and then AdamW. Each group's `peak_lr` is what the schedule scales."""
     groups = mhc.param_groups(model, optim["weight_decay"])
     parts: list[Optimizer] = []
@@ -90,7 +109,8 @@ def build_optimizer(model: Transformer, optim: dict[str, Any]) -> Combined:
     first, second = optim["betas"]
     fused = next(model.parameters()).device.type in ("cpu", "cuda", "mps")
     groups = [group for group in groups if group["params"]]
-    parts.append(AdamW(groups, adamw_lr, (float(first), float(second)), optim["eps"], fused=fused or None))
+    if groups:
+        parts.append(AdamW(groups, adamw_lr, (float(first), float(second)), optim["eps"], fused=fused or None))
     optimizer = Combined(*parts)
     for group in optimizer.param_groups:
         group["peak_lr"] = group["lr"]

@@ -1,52 +1,96 @@
 """Whether a checkpoint belongs to the run that wants to go on from it."""
 
-import inspect
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import torch
+
 from mhc.errors import UsageError
+from mhc.formats.architecture import PRETRAINED, kind_of, targets
 from mhc.formats.checkpoint import Checkpoint
 from mhc.models import Transformer
-from mhc.training.settings import flatten
+from mhc.training.optim import build_schedule
+from mhc.training.settings import MODEL_DEFAULTS, Config, flatten, with_defaults
 
-# They change how the model computes, but not what its weights mean.
-FREE_MODEL_KEYS = ("recompute", "quant", "stream_dtype", "capacity_factor", "drop_by", "losses", "balancer")
-# The run goes on, but no longer as it would have.
-NOTED = ("seed", "model.", "optim.", "data.seq_len", "data.batch_size", "trainer.max_steps", "trainer.precision")
+# They change how the reference model computes, but not what its weights mean.
+FREE_MODEL_KEYS = (
+    *("recompute", "quant", "expert_quant", "stream_dtype"),
+    *("capacity_factor", "drop_by", "losses", "balancer"),
+)
 
 
 def check_resume(checkpoint: Checkpoint, present: Mapping[str, Any]) -> list[str]:
-    """Raise a `UsageError` that names all that rules a resume out; else return the changes worth a note.
+    """Raise a `UsageError` that names all that rules a resume out; else return a note on every other change.
 
     `present` is the header that this run would write.
     """
     saved = checkpoint.header
     if "progress" not in saved:
-        raise UsageError(f"{checkpoint.path} has weights but no training state, so no run can go on from it")
-    # A keyword that is newer than the checkpoint had its default.
-    defaults = {key: parameter.default for key, parameter in inspect.signature(Transformer).parameters.items()}
-    saved = saved | {"model_config": defaults | saved["model_config"]}
-    shapes = [
-        {"model": {key: value for key, value in header["model_config"].items() if key not in FREE_MODEL_KEYS}}
-        | {"optim": header["config"]["optim"]["name"]}
-        for header in (saved, present)
-    ]
-    conflicts = _differences(*shapes) + _corpus_differences(saved, present)
-    if conflicts:
         raise UsageError(
-            f"cannot resume from {checkpoint.path}: {'; '.join(conflicts)}. "
-            "Give the settings of that run (they are in its config.yaml), or start afresh in another run_dir"
+            f"{checkpoint.path} has weights but no training state, so no run can go on from it: use init_from"
         )
-    step, max_steps = saved["global_step"], present["config"]["trainer"]["max_steps"]
+    old, new = with_defaults(saved["config"]), present["config"]
+    free = FREE_MODEL_KEYS if kind_of(present["model_config"]) == "reference" else ()
+    conflicts = model_differences(saved["model_config"], present["model_config"], free)
+    conflicts += differences({"optim": old["optim"]["name"]}, {"optim": new["optim"]["name"]})
+    conflicts += _corpus_differences(saved, present)
+    changes = differences(comparable(old), comparable(new))
+    if conflicts:
+        others = [change for change in changes if change not in conflicts]
+        raise UsageError(
+            f"cannot resume from {checkpoint.path}: {'; '.join(conflicts)}. Give the settings of that run "
+            "(they are in its config.yaml), or start afresh in another run_dir, where init_from can take its weights"
+            + (f". These differ too: {'; '.join(others)}" if others else "")
+        )
+    step, max_steps = saved["global_step"], new["trainer"]["max_steps"]
     if step > max_steps:
         raise UsageError(f"{checkpoint.path} is at step {step}, past trainer.max_steps={max_steps}: raise that")
-    return [change for change in _differences(saved["config"], present["config"]) if change.startswith(NOTED)]
+    return changes + _jump_in_rate(old, new, step)
 
 
-def _differences(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
+def comparable(config: Config) -> dict[str, Any]:
+    """A job's settings under dotted keys, without those that only say where and how it starts."""
+    settings = {key: value for key, value in flatten(config) if key not in ("run_dir", "resume", "trust_code")}
+    if settings.get("optim.schedule") == "wsd":
+        settings["optim.schedule"] = "constant-linear"
+    return settings
+
+
+def differences(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
     old, new = dict(flatten(saved)), dict(flatten(present))
     keys = [key for key in old | new if old.get(key) != new.get(key)]
     return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys]
+
+
+def model_differences(saved: Mapping[str, Any], present: Mapping[str, Any], free: tuple[str, ...] = ()) -> list[str]:
+    """Between two architectures, apart from the keys `free`. A keyword that `saved` is too old for has its default."""
+    kind = kind_of(saved)
+    if kind != kind_of(present):
+        return [f"the model was a {kind} one and is now a {kind_of(present)} one"]
+    old, new = dict(saved), dict(present)
+    if kind == "reference":
+        old = MODEL_DEFAULTS | old
+        if not any(targets(old)):  # Built again, the router's parts get their new settings too.
+            with suppress(TypeError, ValueError), torch.device("meta"):
+                old = Transformer(**old).config
+    elif kind == PRETRAINED:  # Each version of transformers has its own set of keys.
+        shared = [key for key in old[kind] if key in new[kind] and key != "transformers_version"]
+        old[kind], new[kind] = ({key: config[kind][key] for key in shared} for config in (old, new))
+    return differences(*({"model": {key: config[key] for key in config if key not in free}} for config in (old, new)))
+
+
+def _jump_in_rate(old: Config, new: Config, step: int) -> list[str]:
+    def rate(config: Config, at: int) -> float:
+        return config["optim"]["lr"] * build_schedule(config["optim"], config["trainer"]["max_steps"]).factor(at)
+
+    if step == new["trainer"]["max_steps"] or math.isclose(rate(old, step), rate(new, step)):
+        return []
+    length = old["optim"]["total_steps"] or old["trainer"]["max_steps"]
+    stretched = length != (new["optim"]["total_steps"] or new["trainer"]["max_steps"])
+    remedy = f"; optim.total_steps={length} would keep the schedule's length" if stretched else ""
+    return [f"the learning rate jumps from {rate(old, step - 1):.3g} to {rate(new, step):.3g}{remedy}"]
 
 
 def _corpus_differences(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:

@@ -1,6 +1,8 @@
 """One job, from its settings to its summary."""
 
 import logging
+import signal
+import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import closing
@@ -9,21 +11,29 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
 from mhc import backends
-from mhc.errors import UsageError, require
-from mhc.models import Transformer
+from mhc.errors import UsageError
+from mhc.nn import MoE
+from mhc.training import private
+from mhc.training.callbacks import build_callbacks
 from mhc.training.checkpoints import Checkpoints
 from mhc.training.cluster import adopt_slurm_ranks, ranks_together, started_as_a_rank
-from mhc.training.data import TextData
 from mhc.training.folder import RunFolder
 from mhc.training.hardware import Hardware, choose_hardware, reset_peak_memory
 from mhc.training.health import HealthLog
 from mhc.training.launch import launch
+from mhc.training.loggers import Loggers
+from mhc.training.memory import check_host_memory, explained_if_out_of_memory
 from mhc.training.metrics import Metrics
+from mhc.training.models import describe_model, outline
 from mhc.training.module import LanguageModel
-from mhc.training.settings import TRAINER_EXTRAS, Config, check_layout, check_settings
+from mhc.training.optim import hidden_matrices
+from mhc.training.settings import TRAINER_EXTRAS, Config, check_layout, check_settings, model_kind, with_defaults
+from mhc.training.signals import outliving_the_reader
 from mhc.training.summary import Summary
+from mhc.training.validation import RunData
 
 
 def train(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
@@ -31,73 +41,129 @@ def train(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
 
     `callbacks` are added to Lightning's. With several devices they need ranks started by torchrun.
     """
+    config = with_defaults(config)
     check_settings(config)
     adopt_slurm_ranks()
     hardware = choose_hardware(config["trainer"])
     hardware.check_model(config["model"])
-    model_config = _checked_model(config)
-    check_layout(config, model_config["num_experts"], hardware.world_size)
-    if config["tensorboard"]:
-        require("tensorboard", "tensorboard")
+    check_layout(config, 0, hardware.world_size)
+    model_config = describe_model(config)  # Its mistakes should not wait for the corpus.
+    if model_kind(config) == "reference":
+        check_layout(config, model_config["num_experts"], hardware.world_size)
+    loggers, configured = Loggers(config, RunFolder(str(config["run_dir"]))), build_callbacks(config)
     if hardware.world_size > 1 and not started_as_a_rank():
         if callbacks:
-            raise UsageError("callbacks cannot be sent to other processes: start the ranks with torchrun")
+            raise UsageError(
+                "callbacks cannot be sent to other processes: name them in the callbacks.* settings, "
+                "or start the ranks with torchrun"
+            )
         if hardware.num_nodes == 1:  # With no other node to meet, tokenise here, on all cores.
-            TextData(config)
+            _prepare(config, hardware)
         return launch(config, len(hardware.local_devices), hardware.num_nodes)
-    with ranks_together(hardware) as fail_fast:
-        return _fit(config, model_config, hardware, [*fail_fast, *callbacks])
+
+    with outliving_the_reader(), ranks_together(hardware) as fail_fast, explained_if_out_of_memory():
+        data, model_config = _prepare(config, hardware)
+        module = LanguageModel(config, model_config)
+        module.build(data)
+        if model_kind(config) == "custom":
+            _try_forward(module, hardware)
+        return _fit(module, data, hardware, loggers, fail_fast, [*configured, *callbacks])
+
+
+def _prepare(config: Config, hardware: Hardware) -> tuple[RunData, dict[str, Any]]:
+    """The corpus and the model's architecture, both checked."""
+    data = RunData(config)
+    model_config = describe_model(config, data.vocab_size)
+    _check_outline(config, model_config, hardware)
+    return data, model_config
+
+
+def _check_outline(config: Config, model_config: dict[str, Any], hardware: Hardware) -> None:
+    if (model := outline(model_config)) is None:
+        return
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise UsageError(f"this {type(model).__name__} has no parameter to train: check the model.* settings")
+    if config["optim"]["name"] == "muon" and not hidden_matrices(model):
+        raise UsageError(f"optim=muon finds no hidden matrix in this {type(model).__name__}: use optim=adamw")
+    counts = {layer.router.num_experts for layer in model.modules() if isinstance(layer, MoE)}
+    if not counts and config["parallel"]["experts"] > 1:
+        raise UsageError("parallel.experts shards mhc.MoE layers, and this model has none: set it to 1")
+    for num_experts in counts:
+        check_layout(config, num_experts, hardware.world_size)
+    if hardware.name == "cpu":
+        check_host_memory(model, hardware.precision, hardware.num_nodes)
+
+
+def _try_forward(module: LanguageModel, hardware: Hardware) -> None:
+    """Check a user's logits before the folder is made. A model for an accelerator may not run on the CPU."""
+    if hardware.name == "cpu":
+        ids = torch.zeros(1, module.config["data"]["seq_len"], dtype=torch.int64)
+        module.model.eval()
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            module.objective.cross_entropy(ids, ids, ids if module.config["data"]["mask_documents"] else None)
+        module.model.train()
 
 
 def _fit(
-    config: Config, model_config: dict[str, Any], hardware: Hardware, callbacks: Sequence[Callback]
+    module: LanguageModel,
+    data: RunData,
+    hardware: Hardware,
+    loggers: Loggers,
+    first: list[Callback],
+    own: list[Callback],
 ) -> dict[str, Any]:
-    data = TextData(config)
-    module = LanguageModel(config, model_config | {"vocab_size": data.vocab_size})
-    folder = RunFolder(str(config["run_dir"]))
+    """`own` are the user's callbacks; `first` come before all others."""
+    folder = loggers.folder
     metrics = Metrics(module, data, folder)
-    checkpoints = Checkpoints(module, data, folder, metrics)
+    checkpoints = Checkpoints(module, data, folder, metrics, own)
     summary = Summary(module, data, folder, metrics)
     health = HealthLog(module, folder, metrics)
-    # In this order, a step is validated and logged before it is saved, and saved before the last validation.
-    trainer = _build_trainer(config, hardware, [health, metrics, *callbacks, checkpoints, summary])
+    # In this order, the folder is claimed before a logger writes, and a user's callbacks see a step's metrics.
+    callbacks = [*first, checkpoints, loggers, health, metrics, *own, summary]
+    trainer = _build_trainer(module.config, hardware, callbacks, folder)
     reset_peak_memory(trainer.strategy.root_device)
     backends.clear_used()
+    module.header = checkpoints.header
+    on_ctrl_c = signal.getsignal(signal.SIGINT)
     with closing(checkpoints), closing(metrics), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec.*")  # Lightning's use of torch, not the user's.
-        trainer.fit(module, datamodule=data)
+        try:
+            trainer.fit(module, datamodule=data)
+        except SystemExit as stop:
+            if not isinstance(stop.__context__, KeyboardInterrupt):
+                raise
+            signal.signal(signal.SIGINT, on_ctrl_c)  # Lightning answers Ctrl-C with status 1, and ignores it after.
+            raise stop.__context__ from None
+        finally:
+            loggers.close(failed=sys.exception() is not None)
     return summary.values
 
 
-def _checked_model(config: Config) -> dict[str, Any]:
-    """All of the Transformer's keywords, once it has accepted them. This allocates nothing."""
-    keywords = {name: value for name, value in config["model"].items() if name != "vocab_size"}
-    try:
-        with torch.device("meta"):
-            return dict(Transformer(**keywords).config)
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"in the model.* settings: {error}") from error
-
-
-def _build_trainer(config: Config, hardware: Hardware, callbacks: list[Callback]) -> Trainer:
+def _build_trainer(config: Config, hardware: Hardware, callbacks: list[Callback], folder: RunFolder) -> Trainer:
+    settings = config["trainer"]
     for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.INFO if config["trainer"].get("profiler") else logging.WARNING)
-    extras = {name: value for name, value in config["trainer"].items() if name in TRAINER_EXTRAS}
+        logging.getLogger(name).setLevel(logging.INFO if settings.get("profiler") else logging.WARNING)
+    extras = {name: value for name, value in settings.items() if name in TRAINER_EXTRAS}
     extras.setdefault("enable_model_summary", False)
+    on_the_way = settings["val_check_interval"] and settings["limit_val_batches"] != 0
     try:
         trainer = Trainer(
             **hardware.trainer_arguments(),
             **extras,
-            max_steps=config["trainer"]["max_steps"],
+            max_steps=settings["max_steps"],
+            val_check_interval=settings["val_check_interval"] if on_the_way else settings["max_steps"],
+            check_val_every_n_epoch=None,
+            num_sanity_val_steps=0,
+            log_every_n_steps=settings["log_every_n_steps"],
+            default_root_dir=folder.path / "lightning",  # Keeps a ModelCheckpoint out of the run's checkpoints.
             callbacks=callbacks,
-            # The callbacks and the data module do these.
+            # Our callbacks and the data module do these, unless the user brings Lightning's.
             logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
+            enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
+            enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
             use_distributed_sampler=False,
         )
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise UsageError(f"in the trainer.* settings: {error}") from error
-    # Lightning's SIGTERM handler saves nothing, exits with 0, and can leave ranks waiting for each other.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    private.leave_signals_alone(trainer)
     return trainer

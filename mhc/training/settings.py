@@ -1,12 +1,19 @@
 """What each setting may be. These checks need neither the corpus nor a device, and come before all else."""
 
+import copy
 import difflib
+import functools
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from omegaconf import OmegaConf
+
 from mhc.errors import UsageError
+from mhc.formats.architecture import TARGET
 from mhc.models import Transformer
 
 Config = dict[str, Any]
@@ -35,10 +42,7 @@ def one_of(*names: str) -> Rule:
 FLAG = Rule("true or false", lambda value: isinstance(value, bool))
 TEXT = Rule("text (quote it if it has commas or brackets)", lambda value: type(value) in (str, int, float))
 NAME = Rule("a name or a path", lambda value: type(value) in (str, int) and value != "")
-PATHS = Rule(
-    "a path or a list of paths",
-    lambda value: all(map(NAME.accepts, value if isinstance(value, list) and value else [value])),
-)
+PATHS = Rule("a path or a list of paths", lambda value: _are_paths(value))
 POSITIVE = number("a number above 0", lambda value: value > 0)
 NOT_NEGATIVE = number("a number, 0 or more", lambda value: value >= 0)
 FRACTION = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
@@ -48,6 +52,10 @@ RULES = {
     "seed": Rule("a whole number from 0 to 2**63", lambda value: type(value) is int and 0 <= value <= 2**63),
     "run_dir": NAME,
     "resume": Rule("auto or a checkpoint's path", NAME.accepts).or_null(),
+    "init_from": Rule("the path of a run, a checkpoint or an export", NAME.accepts).or_null(),
+    "trust_code": FLAG,
+    "compile": FLAG,
+    "checkpoint_blocks": FLAG,
     "max_skipped_steps": whole(1),
     "tensorboard": FLAG,
     "checkpoint.every": whole(0),
@@ -61,7 +69,12 @@ RULES = {
     "sample.tokens": whole(0),
     "sample.temperature": NOT_NEGATIVE,
     "data.path": PATHS.or_null(),
-    "data.val_path": PATHS.or_null(),
+    "data.val_path": Rule(PATHS.wanted, lambda value: _are_paths(value, or_null=True)),
+    "data.weights": Rule(
+        "a list of numbers, 0 or more, such as [3,1]",
+        lambda value: isinstance(value, list) and len(value) > 0 and all(map(NOT_NEGATIVE.accepts, value)),
+    ).or_null(),
+    "data.mask_documents": FLAG,
     "data.val_fraction": number("a number between 0 and 1", lambda value: 0 < value < 1),
     "data.tokenizer": NAME,
     "data.text_field": NAME,
@@ -78,7 +91,7 @@ RULES = {
     "optim.eps": POSITIVE,
     "optim.weight_decay": NOT_NEGATIVE,
     "optim.warmup_steps": whole(0),
-    "optim.schedule": one_of("cosine", "linear", "constant-linear"),
+    "optim.schedule": one_of("cosine", "linear", "constant-linear", "wsd"),
     "optim.decay_fraction": FRACTION,
     "optim.final_fraction": FRACTION,
     "optim.total_steps": whole(1).or_null(),
@@ -94,6 +107,7 @@ RULES = {
     "trainer.limit_val_batches": whole(0).or_null(),
     "trainer.log_every_n_steps": whole(1),
     "trainer.enable_progress_bar": FLAG,
+    "trainer.peak_flops": POSITIVE.or_null(),
 }
 MUON_RULES = {"optim.adamw_lr": NOT_NEGATIVE, "optim.momentum": DECAY, "optim.newton_schulz_steps": whole(1)}
 # The Transformer checks how its keywords fit together, and those that are not listed here.
@@ -104,24 +118,76 @@ MODEL_RULES = {
     "recompute": FLAG,
     "capacity_factor": POSITIVE.or_null(),
 }
+MODEL_DEFAULTS = {name: keyword.default for name, keyword in inspect.signature(Transformer).parameters.items()}
+PRETRAINED_RULES = {
+    "model.name": NAME,
+    "model.connections.kind": NAME.or_null(),
+    "model.connections.streams": whole(1),
+    "model.connections.sinkhorn_iters": whole(1),
+    "model.upcycle.num_experts": whole(1).or_null(),
+    "model.upcycle.top_k": whole(1),
+}
 # Arguments of Lightning's Trainer that go to it as they are.
-TRAINER_EXTRAS = (
-    "benchmark",
-    "detect_anomaly",
-    "deterministic",
-    "enable_model_summary",
-    "max_time",
-    "profiler",
-)
+TRAINER_EXTRAS = {
+    "benchmark": FLAG.or_null(),
+    "detect_anomaly": FLAG,
+    "deterministic": Rule("true, false or warn", lambda value: value in (True, False, "warn")).or_null(),
+    "enable_model_summary": FLAG.or_null(),
+    "max_time": Rule(
+        "days:hours:minutes:seconds, such as 00:01:00:00 for an hour",
+        lambda value: isinstance(value, str) and bool(re.fullmatch(r"\d+(:\d\d){3}", value.strip())),
+    ).or_null(),
+    "profiler": NAME.or_null(),
+}
+# Their keys are those of the classes that they name, and are checked against these.
+OPEN_GROUPS = ("model", "logger", "callbacks")
 REMEDIES = {
     "trainer.accumulate_grad_batches": "data.micro_batch_size sets accumulation",
     "trainer.max_epochs": "runs are counted in steps: use trainer.max_steps",
     "trainer.strategy": "trainer.devices and parallel.experts choose the strategy",
     "trainer.default_root_dir": "use run_dir",
-    "trainer.logger": "metrics.csv is always written, and tensorboard=true adds TensorBoard",
+    "trainer.logger": "use logger=csv, tensorboard, wandb or mlflow",
+    "trainer.callbacks": "use +callbacks.NAME._target_=package.Class",
     "trainer.enable_checkpointing": "checkpoint.every=0 saves only at the end",
     **dict.fromkeys(MUON_RULES, "it needs optim=muon"),
 }
+
+
+def config_dir() -> Path:
+    """`configs/`: beside the package in a checkout, and inside it in a wheel."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def model_kind(config: Config) -> str:
+    """Which of reference, custom and pretrained the `model.*` settings describe."""
+    return "custom" if TARGET in config["model"] else "pretrained" if "name" in config["model"] else "reference"
+
+
+def with_defaults(config: Config) -> Config:
+    """A copy of `config` with the settings that it is too old for, at their defaults."""
+    filled = copy.deepcopy(config)
+    for name, default in copy.deepcopy(_defaults()).items():
+        given = filled.setdefault(name, default)
+        if isinstance(given, dict) and isinstance(default, dict):
+            given |= {key: value for key, value in default.items() if key not in given}
+    if isinstance(filled.get("model"), dict) and model_kind(filled) == "reference":
+        preset = copy.deepcopy(_preset("model/default"))
+        filled["model"] |= {key: value for key, value in preset.items() if key not in filled["model"]}
+    return filled
+
+
+@functools.cache
+def _preset(name: str) -> Any:
+    return OmegaConf.to_container(OmegaConf.load(config_dir() / f"{name}.yaml"))
+
+
+@functools.cache
+def _defaults() -> Config:
+    """Where to read and where to write have no default here."""
+    top = {name: value for name, value in _preset("train").items() if name not in ("defaults", "hydra", "run_dir")}
+    data = {name: value for name, value in _preset("data/default").items() if name != "path"}
+    return top | {"data": data, "optim": _preset("optim/adamw"), "trainer": _preset("trainer/default")}
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -135,30 +201,44 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def check_settings(config: Config) -> None:
     """Raise a `UsageError` for the first key that is unknown or missing, or has an impossible value."""
+    config = with_defaults(config)
     for section in sorted({key.partition(".")[0] for key in RULES if "." in key} | {"model"}):
         if not isinstance(config.get(section), dict):
             raise UsageError(f"{section} is a group of settings: set them one by one, as {section}.NAME=VALUE")
     rules = RULES | (MUON_RULES if config["optim"].get("name") == "muon" else {})
-    given = dict(flatten({name: value for name, value in config.items() if name != "model"}))
+    given = dict(flatten({name: value for name, value in config.items() if name not in OPEN_GROUPS}))
     _check_keys(given, [*rules, *(f"trainer.{name}" for name in TRAINER_EXTRAS)])
     for key, rule in rules.items():
         if key not in given:
             raise UsageError(f"{key} is missing: {REMEDIES.get(key) or f'it must be {rule.wanted}'}")
         _check_value(key, given[key], rule)
-
-    keywords = inspect.signature(Transformer).parameters
-    _check_keys([f"model.{name}" for name in config["model"]], [f"model.{name}" for name in keywords])
-    for name, value in config["model"].items():
-        if name in MODEL_RULES:
-            _check_value(f"model.{name}", value, MODEL_RULES[name])
+    for name, rule in TRAINER_EXTRAS.items():
+        if name in config["trainer"]:
+            _check_value(f"trainer.{name}", config["trainer"][name], rule)
+    _check_model(config)
     if config["checkpoint"]["background"] and not config["checkpoint"]["sharded"]:
         raise UsageError("checkpoint.background=true writes each rank's own part: add checkpoint.sharded=true")
     if config["parallel"]["quantize_all"] and config["model"].get("quant") == "none":
         raise UsageError("parallel.quantize_all=true extends model.quant to every exchange: set that to int8 or fp8")
 
 
+def _check_model(config: Config) -> None:
+    model, kind = config["model"], model_kind(config)
+    if kind == "pretrained":
+        given = dict(flatten({"model": model}))
+        # The other keywords of upcycle_model go to it as they are.
+        _check_keys([key for key in given if not key.startswith("model.upcycle.")], list(PRETRAINED_RULES))
+        for key, rule in PRETRAINED_RULES.items():
+            _check_value(key, given.get(key), rule)
+        return
+    if kind == "reference":
+        _check_keys([f"model.{name}" for name in model], [f"model.{name}" for name in MODEL_DEFAULTS])
+    for name in model.keys() & (MODEL_RULES.keys() if kind == "reference" else {"vocab_size"}):
+        _check_value(f"model.{name}", model[name], MODEL_RULES[name])
+
+
 def check_layout(config: Config, num_experts: int, ranks: int) -> None:
-    """Raise a `UsageError` unless the ranks can share out the experts and the batch evenly."""
+    """Raise a `UsageError` unless the ranks can shard the experts and the batch evenly."""
     expert_ranks, batch, micro = (
         config["parallel"]["experts"],
         config["data"]["batch_size"],
@@ -185,6 +265,12 @@ def check_layout(config: Config, num_experts: int, ranks: int) -> None:
             f"data.micro_batch_size={micro} does not divide one rank's share of data.batch_size={batch}, "
             f"which is {share}: choose from {_divisors(share)}"
         )
+
+
+def _are_paths(value: Any, or_null: bool = False) -> bool:
+    if isinstance(value, list):
+        return len(value) > 0 and all(_are_paths(entry, or_null) for entry in value)
+    return NAME.accepts(value) or (or_null and value is None)
 
 
 def _divisors(count: int) -> str:

@@ -3,7 +3,7 @@
 Optimiser state goes by the name of its weight, so a checkpoint fits any number of ranks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -58,8 +58,7 @@ def restore(model: nn.Module, optimizer: Optimizer, checkpoint: Checkpoint) -> N
     shapes = {(name, tuple(tensor.shape)) for name, tensor in live.items()}
     if odd := shapes ^ {(name, tuple(stored.shape)) for name, stored in checkpoint.state_dict.items()}:
         raise UsageError(f"{checkpoint.path} does not fit this model: they differ in {min(odd)[0]}")
-    for name, tensor in live.items():
-        _fill(tensor, checkpoint.state_dict[name])
+    load_weights(model, checkpoint.state_dict)
 
     weights = dict(model.named_parameters())
     fused = {weight for group in optimizer.param_groups if group.get("fused") for weight in group["params"]}
@@ -71,6 +70,13 @@ def restore(model: nn.Module, optimizer: Optimizer, checkpoint: Checkpoint) -> N
         else:
             value = _fill(torch.empty_like(weight), stored)
         optimizer.state[weight][key] = value
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, weights: Mapping[str, StoredTensor]) -> None:
+    """Fill the model from `weights`, whose names and shapes fit it."""
+    for name, tensor in model.state_dict().items():
+        _fill(tensor, weights[name])
 
 
 def _fill(tensor: Tensor, stored: StoredTensor) -> Tensor:

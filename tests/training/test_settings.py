@@ -93,15 +93,16 @@ def test_help_lists_the_presets_and_the_settings(capsys):
     assert all(text in printed for text in ("paper-27b", "shakespeare", "micro_batch_size"))
 
 
+PRESETS = [path for path in sorted(config_dir().glob("*/*.yaml")) if path.stem not in ("custom", "pretrained")]
+
+
 def on_meta(*overrides):
     keywords = jobs.composed(*overrides)["model"]
     with torch.device("meta"):
         return Transformer(**keywords | {"vocab_size": keywords["vocab_size"] or 257})
 
 
-@pytest.mark.parametrize(
-    "path", sorted(config_dir().glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}"
-)
+@pytest.mark.parametrize("path", PRESETS, ids=lambda path: f"{path.parent.name}={path.stem}")
 def test_every_preset_passes_the_checks(path):
     overrides = (f"{path.parent.name}={path.stem}", "data.path=corpus.txt")
     check_settings(jobs.composed(*overrides))

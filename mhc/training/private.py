@@ -1,0 +1,37 @@
+"""All that the trainer needs of Lightning beyond its public interface. tests/training/test_private.py checks each."""
+
+from collections.abc import Mapping
+
+import torch
+from lightning.pytorch import Trainer
+
+
+def leave_signals_alone(trainer: Trainer) -> None:
+    """Lightning's SIGTERM handler saves nothing, exits with 0, and can leave ranks waiting for each other.
+
+    Without that handler, its broadcast and host sync in every step have nothing to say.
+    """
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+
+
+def start_at(trainer: Trainer, step: int) -> None:
+    """Set the counters behind `global_step`, the validation interval and the step that `self.log` reports."""
+    loop = trainer.fit_loop.epoch_loop
+    loop.manual_optimization.optim_step_progress.increment_by(step)
+    loop.batch_progress.increment_by(step)
+    loop._batches_that_stepped = step
+
+
+def validate_now(trainer: Trainer) -> None:
+    """Run the validation loop within `fit`. `Trainer.validate` would set the model and the loggers up again."""
+    trainer.validating = True
+    trainer.fit_loop.epoch_loop.val_loop.run()
+    trainer.training = True
+
+
+def publish(trainer: Trainer, metrics: Mapping[str, float]) -> None:
+    """Put host numbers where callbacks read them. `self.log` would copy each to the device, and sync to read it."""
+    tensors = dict(zip(metrics, torch.tensor(list(metrics.values()), dtype=torch.float64, device="cpu"), strict=True))
+    trainer.callback_metrics.update(tensors)
+    trainer.logged_metrics.update(tensors)
