@@ -6,6 +6,7 @@ It is written from the vendor's schemas and documents, and has never run on an N
 from mhc.backends.npu.combining import combine, combine_backward
 from mhc.backends.npu.experts import grouped_mm, grouped_mm_weight, swiglu, swiglu_backward
 from mhc.backends.npu.limits import limit, load
+from mhc.backends.npu.quantized import quantize_rows, quantize_weight, quantized_mm
 from mhc.backends.npu.routing import dispatch
 from mhc.backends.npu.streams import (
     mix_backward,
@@ -18,7 +19,7 @@ from mhc.backends.npu.streams import (
 )
 from mhc.backends.npu.vendor import on_trial
 
-OPS = ("sinkhorn", "read_streams", "write_streams", "dispatch", "combine", "swiglu", "grouped_mm")
+OPS = ("sinkhorn", "read_streams", "write_streams", "dispatch", "combine", "swiglu", "grouped_mm", "quantized_mm")
 
 __all__ = [
     "OPS",
@@ -31,6 +32,9 @@ __all__ = [
     "load",
     "mix_backward",
     "on_trial",
+    "quantize_rows",
+    "quantize_weight",
+    "quantized_mm",
     "read",
     "read_backward",
     "sinkhorn",

@@ -3,6 +3,8 @@
 Shapes are those of `portable.experts`.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -23,14 +25,14 @@ def swiglu_backward(grad: Tensor, pre: Tensor, weights: Tensor, limit: float | N
     return dpre, (hidden * weights).to(pre.dtype), (grad * hidden).sum(-1)
 
 
-def _grouped(left: Tensor, right: Tensor, ends: Tensor, group_type: int) -> Tensor:
+def grouped(left: Tensor, right: Tensor, ends: Tensor, group_type: int, **quantization: Any) -> Tensor:
     """`ends`, int64, must finish at the number of rows, so somebody has to take the rows that are nobody's."""
     return operator("npu_grouped_matmul")(
-        [left], [right], group_list=ends, split_item=2, group_type=group_type, group_list_type=0
+        [left], [right], group_list=ends, split_item=2, group_type=group_type, group_list_type=0, **quantization
     )[0]
 
 
-def _ends(counts: Tensor, rows: int) -> Tensor:
+def group_ends(counts: Tensor, rows: int) -> Tensor:
     """Where each of these groups ends, and then one more that has the remaining rows."""
     ends = counts.cumsum(0, dtype=torch.int64)
     return torch.cat([ends, ends.new_full((1,), rows)])
@@ -39,11 +41,11 @@ def _ends(counts: Tensor, rows: int) -> Tensor:
 @unless_empty
 def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
     """The last expert also multiplies the rows that are nobody's; their results are unspecified anyway."""
-    return _grouped(rows, matrices, _ends(counts[:-1], len(rows)), BY_ROWS)
+    return grouped(rows, matrices, group_ends(counts[:-1], len(rows)), BY_ROWS)
 
 
 @unless_empty
 def grouped_mm_weight(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
     """A spare group takes the rows that are nobody's, and is cut off. An empty group may be left unwritten."""
-    products = _grouped(left.T, right, _ends(counts, len(left)), BY_INNER_AXIS)
+    products = grouped(left.T, right, group_ends(counts, len(left)), BY_INNER_AXIS)
     return products[:-1].masked_fill_(counts[:, None, None] == 0, 0)

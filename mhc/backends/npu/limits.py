@@ -54,6 +54,7 @@ def _operators(call: Call, chip: str) -> tuple[str, ...]:
         "combine": ("npu_moe_token_unpermute", "npu_moe_token_unpermute_grad"),
         "swiglu": ("npu_swiglu", "npu_swiglu_backward"),
         "grouped_mm": ("npu_grouped_matmul",),
+        "quantized_mm": ("npu_grouped_matmul", "npu_dynamic_quant"),
     }[call.op]
 
 
@@ -115,4 +116,5 @@ _LIMITS = {
     "combine": _combine,
     "swiglu": _swiglu,
     "grouped_mm": _grouped_mm,
+    "quantized_mm": _grouped_mm,
 }

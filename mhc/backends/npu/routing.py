@@ -51,7 +51,7 @@ def dispatch(
     if quant != "int8":
         return rows.masked_fill_(unused[:, None], 0), None, plan
     scales = scales[:size].masked_fill_(unused, 0)
-    rows.masked_fill_(~((scales > 0) & scales.isfinite())[:, None], 0)  # The kernel divides by any scale, even 0.
+    clear_unscaled(rows, scales)
     return widen(rows, scales, x.dtype) if dequantize else rows, scales, plan
 
 
@@ -117,6 +117,11 @@ def _route_v2(
         active_expert_range=[0, experts + 1 if capped else experts],
         row_idx_type=0,
     )
+
+
+def clear_unscaled(codes: Tensor, scales: Tensor) -> None:
+    """Zero the int8 rows [R, D] whose scale [R] is 0 or not finite: the vendor's kernels divide by any scale."""
+    codes.masked_fill_(~((scales > 0) & scales.isfinite())[:, None], 0)
 
 
 def owners(dest: Tensor, size: int) -> Tensor:

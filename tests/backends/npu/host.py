@@ -35,6 +35,7 @@ NATIVE = {
     "npu_moe_finalize_routing": (mock_moe.finalize_routing, EVERY),
     "npu_swiglu": (mock_experts.swiglu, EVERY),
     "npu_swiglu_backward": (mock_experts.swiglu_backward, EVERY),
+    "npu_dynamic_quant": (mock_experts.dynamic_quant, EVERY),
     "npu_grouped_matmul": (mock_experts.grouped_matmul, EVERY),
 }
 
@@ -100,7 +101,7 @@ def simulated(chip, *, cann=None, without=(), replaced=None, device_type="cpu"):
     cann = cann or ("9.1.0" if chip == "950" else "9.0.0")
     calls, kernels = [], {name: kernel for name, (kernel, _) in (NATIVE | OMNI).items()}
     kernels["npu_moe_init_routing_v2"] = functools.partial(mock_moe.init_routing_v2, old_cann=cann < "9")
-    for name in ("npu_moe_finalize_routing", "npu_grouped_matmul"):
+    for name in ("npu_moe_finalize_routing", "npu_dynamic_quant", "npu_grouped_matmul"):
         kernels[name] = functools.partial(kernels[name], chip=chip)
     kernels |= replaced or {}
     runtime = Runtime(device_type)
@@ -180,5 +181,6 @@ def refuses(call, chip):
         "combine": call.top_k <= 512 and call.tokens * call.top_k < 2**24 - 1,
         "swiglu": not call.clamped,
         "grouped_mm": groups,
+        "quantized_mm": groups,
     }[call.op]
     return not fits or call.dtype == torch.float64 or (call.quant == "fp8" and chip != "950")

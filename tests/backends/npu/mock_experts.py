@@ -6,7 +6,8 @@ import torch
 from tests.backends.npu.arrays import FLOAT, FP32, HALF, INT64, array, garbage, need, sigmoid, tensor
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-DTYPES = {3: torch.int32, 5: torch.float16, 6: torch.float32, 15: torch.bfloat16}  # The schemas take torch's numbers.
+# The schemas take a dtype as torch's number for it.
+DTYPES = {1: torch.int8, 3: torch.int32, 5: torch.float16, 6: torch.float32, 15: torch.bfloat16, 23: FP8[1], 24: FP8[0]}
 
 
 def _gate_and_up(x):
@@ -25,15 +26,17 @@ def swiglu_backward(grad_output, x):
     return tensor(np.hstack([grad * up * share * (1 + gate * (1 - share)), grad * gate * share]), x.dtype)
 
 
-def dynamic_quant(x):
+def dynamic_quant(x, *, dst_type=1, chip):
     """It multiplies by the reciprocal, rounds ties to even, and has no guard for a row of zeros."""
     need(x.ndim >= 2, "the input must have two axes or more")
-    values = array("input", x, HALF, *x.shape)
-    factors = np.float32(127) / np.abs(values).max(-1, keepdims=True)
+    values, dtype = array("input", x, HALF, *x.shape), DTYPES[dst_type]
+    need(dtype == torch.int8 or (dtype in FP8 and chip == "950"), f"the {chip} does not quantise to {dtype}")
+    largest = np.float32(127 if dtype == torch.int8 else torch.finfo(dtype).max)
+    factors = largest / np.abs(values).max(-1, keepdims=True)
     exact = values * factors
-    return tensor(np.where(np.isfinite(exact), np.rint(exact), garbage((), np.int8)), torch.int8), tensor(
-        1 / factors[..., 0]
-    )
+    if dtype == torch.int8:
+        exact = np.where(np.isfinite(exact), np.rint(exact), garbage((), np.int8))
+    return tensor(exact, dtype), tensor(1 / factors[..., 0])
 
 
 def grouped_matmul(

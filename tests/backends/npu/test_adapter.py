@@ -28,13 +28,15 @@ CPU, BF16 = torch.device("cpu"), torch.bfloat16
 OPS = [op for op in interface.OPS if op not in host.LACKS]
 ALL_FUSED = dict.fromkeys(OPS, "npu")
 CONNECTION = ("sinkhorn", "read_streams", "write_streams")
+MATMULS = ("grouped_mm", "quantized_mm")
 
 
 def call(op, **changes):
     """A call within every limit."""
     dtype = torch.float32 if op == "sinkhorn" else BF16
     bins = Bins(8, 0, 8) if op == "dispatch" else None
-    return Call(op, CPU, dtype, 9, 512, 4, top_k=2, bins=bins, experts=4, out_dim=32)._replace(**changes)
+    quant = "int8" if op == "quantized_mm" else "none"
+    return Call(op, CPU, dtype, 9, 512, 4, top_k=2, quant=quant, bins=bins, experts=4, out_dim=32)._replace(**changes)
 
 
 def chosen(**changes):
@@ -100,7 +102,7 @@ def test_fp32_streams_stay_fp32_and_still_get_the_vendors_sinkhorn(chip, sinkhor
         ({"dim": 16384}, ("read_streams",)),
         ({"dim": 8192, "streams": 8}, ("read_streams",)),
         ({"dim": 16448}, CONNECTION[1:]),
-        ({"dim": 65536}, (*CONNECTION[1:], "grouped_mm")),
+        ({"dim": 65536}, (*CONNECTION[1:], *MATMULS)),
         ({"tokens": 65537}, ()),
         ({"streams": 5}, CONNECTION),
         ({"iters": 101}, CONNECTION[:2]),
@@ -108,7 +110,7 @@ def test_fp32_streams_stay_fp32_and_still_get_the_vendors_sinkhorn(chip, sinkhor
         ({"dtype": torch.float64}, tuple(OPS)),
         ({"top_k": 513}, ("combine",)),
         ({"clamped": True}, ("swiglu",)),
-        ({"experts": 1024}, ("grouped_mm",)),
+        ({"experts": 1024}, MATMULS),
         ({"bins": Bins(10240, 0, 10240)}, ("dispatch",)),
         ({"bins": Bins(8, 0, 8, 10)}, ("dispatch",)),
     ],
