@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mhc.backends.portable.routing import sort_ids
 from mhc.errors import UsageError
 from mhc.ops import checks
 
@@ -56,7 +57,8 @@ def pack(mask: Tensor | None, document_ids: Tensor | None, cached: bool) -> tupl
     segments = 2 * starts.flatten().cumsum(0).view_as(starts) + ~real
     if cached or (torch.compiler.is_compiling() and not segments.is_cuda):
         return positions, Packing(segments)
-    ordered, order = (segments.flatten(), None) if mask is None else segments.flatten().sort(stable=True)
+    flat = segments.flatten()
+    ordered, order = (flat, None) if mask is None else sort_ids(flat, 2 * flat.shape[0] + 1)
     lengths = ordered.unique_consecutive(return_counts=True)[1]  # The forward's one host sync.
     return positions, Packing(segments, order, F.pad(lengths.cumsum(0), (1, 0)).int(), lengths.cpu())
 

@@ -10,6 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from mhc.backends.portable.routing import sort_ids
 from mhc.errors import UsageError
 from mhc.ops import checks
 
@@ -99,7 +100,7 @@ def drop_overflow(expert_idx: Tensor, priority: Tensor | None, capacity: Tensor,
     ids = expert_idx.flatten()
     slot = torch.arange(ids.shape[0], device=ids.device)
     queue = slot if priority is None else best(priority.flatten(), ids.shape[0])
-    expert, position = ids[queue].sort(stable=True)
+    expert, position = sort_ids(ids[queue], num_experts)
     counts = count_slots(ids + 1, num_experts + 1)
     rank = slot - (counts.cumsum(0) - counts)[expert + 1]
     return ids.scatter(0, queue[position], torch.where(rank < capacity, expert, -1)).view_as(expert_idx)

@@ -75,6 +75,12 @@ class NPUParallelStrategy(ModelParallelStrategy):
         super()._setup_distributed()  # It keeps a group that exists.
 
 
+class _ScaledPrecision(MixedPrecision):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch_npu's loss scaler reads an entry that a checkpoint from another device lacks."""
+        super().load_state_dict({"dynamic": True} | state_dict)
+
+
 def _npu() -> Any:
     """`torch.npu`, which importing torch_npu creates."""
     return vendor.imported("torch_npu").npu
@@ -114,5 +120,5 @@ def precision_plugin(precision: str) -> Precision | None:
     if precision == "bf16-mixed":
         return MixedPrecision("bf16-mixed", "npu")
     if precision == "16-mixed":
-        return MixedPrecision("16-mixed", "npu", scaler=_npu().amp.GradScaler())
+        return _ScaledPrecision("16-mixed", "npu", scaler=_npu().amp.GradScaler())
     return None

@@ -24,6 +24,7 @@ SIZES = [
         (5, 4, 512, FP16),
         (3, 6, 576, BF16),
         (2, 8, 512, FP16),
+        (1, 4, 1088, BF16),
         (9, 3, 35, BF16),
     ]
 ]
@@ -48,12 +49,15 @@ def test_sinkhorn(backend, tokens, n, iters):
     backend.matches(["sinkhorn"], lambda x: ops.sinkhorn(x, iters), lambda x: reference.sinkhorn(x, iters), logits)
 
 
-def test_sinkhorn_known_values(backend):
+@pytest.mark.parametrize("copies", [1, 2])
+def test_sinkhorn_known_values(backend, copies):
+    """Repeating each row and column shares each entry equally among its copies."""
+    weights = torch.kron(torch.tensor([[2.0, 1], [1, 1]]), torch.ones(copies, copies))
     with backend.running("sinkhorn"):
         sharp = ops.sinkhorn(100 * torch.eye(4, device=backend.device))
-        mild = ops.sinkhorn(torch.tensor([[2.0, 1], [1, 1]], device=backend.device).log())
+        mild = ops.sinkhorn(weights.to(backend.device).log())
     assert_near(sharp, torch.eye(4))
-    assert mild.diagonal().tolist() == pytest.approx([2 - math.sqrt(2)] * 2, abs=1e-5)
+    assert mild.diagonal().tolist() == pytest.approx([(2 - math.sqrt(2)) / copies] * 2 * copies, abs=1e-5)
 
 
 @pytest.mark.parametrize(("tokens", "n", "dim", "dtype"), SIZES)
@@ -95,11 +99,13 @@ def test_write_keeps_the_streams_dtype(backend, streams, branch):
     assert (out.dtype, dy.dtype) == (streams, branch)
 
 
-def test_write_mixes_from_rows_to_columns(backend):
-    res = torch.tensor([[0.0, 1, 0], [0, 0, 1], [1, 0, 0]])
-    inputs = torch.tensor([[1.0], [2], [3]]), torch.zeros(1), torch.ones(3), res
+@pytest.mark.parametrize(("n", "dim", "dtype"), [(3, 1, FP32), (4, 512, BF16)], ids=str)
+def test_write_mixes_from_rows_to_columns(backend, n, dim, dtype):
+    res = torch.eye(n).roll(1, 1)  # res[i, i + 1] is 1.
+    x = torch.arange(1, n + 1, dtype=dtype)[:, None].repeat(1, dim)
+    inputs = x, torch.zeros(dim, dtype=dtype), torch.ones(n), res
     with backend.running("write_streams"):
-        assert ops.write_streams(*(x.to(backend.device) for x in inputs)).flatten().tolist() == [3, 1, 2]
+        assert ops.write_streams(*(x.to(backend.device) for x in inputs))[:, -1].tolist() == [n, *range(1, n)]
 
 
 @pytest.mark.parametrize(("tokens", "n", "dim", "dtype"), SIZES)

@@ -160,7 +160,7 @@ def _modules(chip, cann, runtime):
 
 
 # What the contract suite expects the back end to refuse, from the vendor's documents and not from the adapter.
-LACKS = {"write_read", "quantized_mm"}
+LACKS = {"write_read"}
 
 
 def refuses(call, chip):

@@ -70,7 +70,8 @@ def _has_kernel(op):
     name, kernels = op.name().removeprefix("aten::"), wheel.aten_kernels()
     if name in kernels or op.has_kernel_for_dispatch_key("CompositeExplicitAutograd"):
         return True
-    if op.has_kernel_for_dispatch_key("CompositeExplicitAutogradNonFunctional"):  # It calls its `out=` form.
-        base = name.partition(".")[0].removesuffix("_")
-        return base.endswith("_copy") or any(k.startswith(f"{base}.") and k.endswith("out") for k in kernels)
-    return False
+    if not op.has_kernel_for_dispatch_key("CompositeExplicitAutogradNonFunctional"):
+        return False
+    # One with a CPU kernel too is structured: it only calls its own `out=` form.
+    base = name.partition(".")[0].removesuffix("_")
+    return not op.has_kernel_for_dispatch_key("CPU") or any(kernel.startswith(f"{base}.") for kernel in kernels)

@@ -1,10 +1,12 @@
 """A mock of `torch_npu.npu`, written from its source: which calls start the runtime, and which need it started."""
 
+import functools
 import os
 from contextlib import contextmanager
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import torch
+from torch.amp.grad_scaler import OptState
 
 COUNT = 2
 
@@ -24,11 +26,27 @@ class Stream:
         return event or torch.cpu.Event()
 
 
+class GradScaler(torch.amp.GradScaler):
+    """The vendor's unscales without fp64, and has one more entry in its state."""
+
+    def unscale_(self, optimizer):
+        found = self._unscale_grads_(optimizer, self._scale.reciprocal(), torch.zeros_like(self._scale), False)
+        self._per_optimizer_states[id(optimizer)].update(found_inf_per_device=found, stage=OptState.UNSCALED)
+
+    def state_dict(self):
+        return super().state_dict() | {"dynamic": True}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.dynamic = state["dynamic"]
+
+
 class Runtime(ModuleType):
     def __init__(self, device_type):
         super().__init__("torch_npu.npu")
         self.device_type, self.started_in, self.chosen = device_type, None, []
         self.current, self.queue_ended_by = Stream(), None
+        self.amp = SimpleNamespace(GradScaler=functools.partial(GradScaler, device_type))
 
     def init(self):
         if self._is_in_bad_fork():

@@ -92,6 +92,13 @@ def test_two_npus_do_the_same(tmp_path, chip, changes):
     assert_trains_as_the_cpu_does(run, *(word for word in changes if not word.startswith("parallel.")))
 
 
+@pytest.mark.slow
+@host.needs_the_mock
+def test_every_other_setting_keeps_to_what_the_device_has(tmp_path):
+    failures = json.loads(device.run(tmp_path, "a2", "-m", "tests.backends.npu.options", tmp_path).splitlines()[-1])
+    assert not failures, "\n".join(f"{name}\n{error}" for name, error in failures.items())
+
+
 @pytest.mark.parametrize("key", ["quant"])
 @pytest.mark.parametrize("chip", ["a2", "a3"])
 def test_fp8_is_refused_at_the_start_where_the_chip_has_none(tmp_path, four_npus, chip, key):
@@ -145,6 +152,13 @@ def test_lightnings_own_choice_of_the_cpu_is_refused():
     trainer = Trainer(accelerator=npu.NPUAccelerator(), devices=1, logger=False, enable_checkpointing=False)
     with pytest.raises(MisconfigurationException, match="the NPU accelerator was given the device cpu"):
         trainer.strategy.setup_environment()
+
+
+def test_a_loss_scale_saved_on_another_device_loads():
+    with host.simulated("a2"):
+        plugin = npu.precision_plugin("16-mixed")
+    plugin.load_state_dict(torch.amp.GradScaler("cpu", init_scale=8.0).state_dict())
+    assert plugin.scaler.get_scale() == 8
 
 
 def test_fp64_is_refused():
