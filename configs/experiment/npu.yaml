@@ -16,7 +16,7 @@ data:
   path: ???
   seq_len: 1024
   batch_size: 128
-  micro_batch_size: 8 # times seq_len, at most 65536
+  micro_batch_size: 8
 
 optim:
   lr: 6e-4

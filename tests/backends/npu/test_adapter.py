@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("error:mhc")
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 OPS = [op for op in interface.OPS if op not in host.LACKS]
 ALL_FUSED = dict.fromkeys(OPS, "npu")
+PRESET = {op: "npu" for op in OPS if op not in ("sinkhorn", "quantized_mm")}  # A fused read includes Sinkhorn.
 CONNECTION = ("sinkhorn", "read_streams", "write_streams")
 MATMULS = ("grouped_mm", "quantized_mm")
 
@@ -66,7 +67,7 @@ def test_the_preset_runs_every_op_on_the_vendors_operators(chip):
         step(model, ids)
         calls.clear()  # Those of the self-checks prove nothing.
         step(model, ids)
-    assert mhc.backends.used() == {op: "npu" for op in OPS if op != "sinkhorn"}  # A fused read includes Sinkhorn.
+    assert mhc.backends.used() == PRESET
     own = {name for name in host.NATIVE if "mhc" in name} | {"npu_moe_finalize_routing"}
     shared = {"npu_moe_init_routing_quant", "npu_moe_init_routing_v2", "npu_grouped_matmul"}
     shared |= {"npu_swiglu", "npu_swiglu_backward"}
@@ -84,7 +85,11 @@ def test_the_presets_micro_batch_is_within_the_limits():
 def test_fp32_streams_stay_fp32_and_still_get_the_vendors_sinkhorn(chip, sinkhorn):
     with host.simulated(chip):
         step(preset_model(stream_dtype="float32", dim=512), torch.randint(11, (1, 4)))
-        assert mhc.backends.used() == ALL_FUSED | {"read_streams": "portable", "write_streams": "portable"}
+        assert mhc.backends.used() == PRESET | {
+            "sinkhorn": "npu",
+            "read_streams": "portable",
+            "write_streams": "portable",
+        }
     inputs = torch.randn(3, 4, 512), *reference.parameters(4, 512)
     with host.simulated(chip) as calls:
         got = forward_backward(ops.read_streams, *inputs)
