@@ -1,4 +1,4 @@
-"""The token cache: one file per entry, a header and then the ids, built once and checked on every use."""
+"""The token cache: one file per entry, a header and then the ids, built once and checked if it changes."""
 
 import hashlib
 import struct
@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from mhc.data.memo import private_folder, remembered
+from mhc.data.shards import Tokens
 from mhc.errors import UsageError
 from mhc.files import cache_dir, written_whole
 
@@ -26,9 +28,15 @@ Block = tuple[np.ndarray, int]
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """`tokens` is a read-only uint16 or uint32 map; `sha256` is that of the ids as little-endian uint32."""
+    """A tokenised corpus.
 
-    tokens: np.memmap
+    Attributes:
+        tokens: A read-only map of uint16 or uint32 ids; for several token files, a sequence that slices like one.
+        documents: How many there are. A token file counts as one.
+        sha256: That of the ids as little-endian uint32.
+    """
+
+    tokens: Tokens
     documents: int
     sha256: str
 
@@ -40,9 +48,7 @@ def cached(key: str, vocab_size: int, blocks: Callable[[], Iterable[Block]]) -> 
     try:
         if corpus := _open(path):
             return corpus
-        # Tokens are the user's text in another form: keep them private.
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
+        private_folder(folder.name)
         with FileLock(path.with_suffix(".lock")):
             if corpus := _open(path):
                 return corpus
@@ -69,20 +75,26 @@ def _write(path: Path, id_bytes: int, blocks: Iterable[Block]) -> Corpus:
         fields = _FIELDS.pack(_MAGIC, FORMAT_VERSION, id_bytes, documents, sha256.digest())
         file.seek(0)
         file.write(fields + zlib.crc32(fields, crc).to_bytes(4, "little"))
-    return _map(path, fields)
+    remembered("whole", [path], lambda: True)
+    return _map(path)
 
 
 def _open(path: Path) -> Corpus | None:
     """None if the entry is missing or damaged."""
     if not path.is_file() or path.stat().st_size <= _HEADER_BYTES:
         return None
+    return _map(path) if remembered("whole", [path], lambda: _is_whole(path)) else None
+
+
+def _is_whole(path: Path) -> bool:
     with path.open("rb") as file:
         fields, expected, crc = file.read(_FIELDS.size), int.from_bytes(file.read(4), "little"), 0
         while block := file.read(2**20):  # Not through the map, whose pages would count as our memory.
             crc = zlib.crc32(block, crc)
-    return _map(path, fields) if zlib.crc32(fields, crc) == expected else None
+    return zlib.crc32(fields, crc) == expected
 
 
-def _map(path: Path, fields: bytes) -> Corpus:
-    _, _, id_bytes, documents, sha256 = _FIELDS.unpack(fields)
+def _map(path: Path) -> Corpus:
+    with path.open("rb") as file:
+        _, _, id_bytes, documents, sha256 = _FIELDS.unpack(file.read(_FIELDS.size))
     return Corpus(np.memmap(path, f"<u{id_bytes}", "r", _HEADER_BYTES), documents, sha256.hex())

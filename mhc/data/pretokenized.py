@@ -1,13 +1,18 @@
 """Files of token ids: nanoGPT's bare uint16, and llm.c's with a header."""
 
+import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from mhc.data.compression import Progress, read_blocks
+from mhc.data.cache import Block, Corpus
+from mhc.data.memo import remembered
+from mhc.data.reading import Progress, read_blocks
+from mhc.data.shards import Shard, ShardedTokens
 from mhc.errors import UsageError
 
 # llm.c's header is 256 int32: magic, version, token count, then zeros.
@@ -15,7 +20,39 @@ _HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 
 
-def read_ids(path: Path, vocab_size: int, progress: Progress) -> Iterator[np.ndarray]:
+def mapped(files: list[Path], tracked: Iterable[tuple[Path, Progress]], vocab_size: int) -> Corpus | None:
+    """The ids of uncompressed `files` where they lie, or None if there are none.
+
+    The files are read through `tracked` once, to check and hash them, and not again until they change.
+    """
+
+    def scan() -> dict[str, Any]:
+        sha256, largest, layouts = hashlib.sha256(), 0, []
+        for file, advance in tracked:
+            dtype, count = "<u2", 0
+            for ids in _read_ids(file, vocab_size, advance):
+                sha256.update(ids.astype("<u4", copy=False).data)
+                dtype, count, largest = ids.dtype.str, count + len(ids), max(largest, int(ids.max()))
+            layouts.append((dtype, file.stat().st_size - count * np.dtype(dtype).itemsize, count))
+        return {"sha256": sha256.hexdigest(), "largest": largest, "layouts": layouts}
+
+    found = remembered("ids", files, scan)
+    if found["largest"] >= vocab_size:  # Checked against a larger vocabulary: this raises, and names the id.
+        scan()
+    shards = [Shard(file.resolve(), *layout) for file, layout in zip(files, found["layouts"], strict=True) if layout[2]]
+    if not shards:
+        return None
+    return Corpus(ShardedTokens(shards) if shards[1:] else shards[0].map(), len(shards), found["sha256"])
+
+
+def id_blocks(tracked: Iterable[tuple[Path, Progress]], vocab_size: int) -> Iterator[Block]:
+    """Shards are cut in mid-document and hold their own end tokens, so nothing goes between them."""
+    for file, advance in tracked:
+        for index, ids in enumerate(_read_ids(file, vocab_size, advance)):
+            yield ids, int(index == 0)
+
+
+def _read_ids(path: Path, vocab_size: int, progress: Progress) -> Iterator[np.ndarray]:
     """The ids in non-empty blocks, each checked to lie below `vocab_size`."""
     blocks = read_blocks(path, progress)
     head = next(blocks, b"")

@@ -21,7 +21,7 @@ def find_files(source: Source) -> list[Path]:
     """Each file once: a list's entries in their order, and the files of each entry sorted by path."""
     if source is None:
         return _standard_library()
-    files = Counter(file for name in entries(source) for file in _files_of(os.path.expanduser(name)))
+    files = Counter(_named(source))
     if repeated := [file for file, count in files.items() if count > 1]:
         warnings.warn(
             f"{_some(repeated)} is named more than once, and is read once. To see more of a source, give "
@@ -44,7 +44,7 @@ def entries(source: Source) -> list[str]:
 
 def without(files: list[Path], held_out: Source) -> list[Path]:
     """`files` less the validation files `held_out`, under whatever name or link either reaches them."""
-    barred = {_inode(file) for name in entries(held_out) for file in _files_of(os.path.expanduser(name))}
+    barred = {_inode(file) for file in _named(held_out)}
     inside = dict.fromkeys(file for file in files if _inode(file) in barred)
     if len(inside) == len(files):
         warnings.warn(f"{_some(files)} is both trained and validated on, so val_loss is a training loss", stacklevel=2)
@@ -52,6 +52,22 @@ def without(files: list[Path], held_out: Source) -> list[Path]:
     if inside:
         warnings.warn(f"{_some(list(inside))} is in data.val_path, so it is left out of training", stacklevel=2)
     return [file for file in files if file not in inside]
+
+
+def warn_of_overlap(sources: Sequence[Source]) -> None:
+    """What one source holds out for validation, another that has the same file may train on."""
+    seen: set[tuple[int, int]] = set()
+    for source in sources:
+        files = {_inode(file): file for file in _named(source)}
+        if shared := [file for inode, file in files.items() if inode in seen]:
+            warnings.warn(
+                f"{_some(shared)} is in two sources, so one may train on what the other holds out", stacklevel=2
+            )
+        seen.update(files)
+
+
+def _named(source: Source) -> list[Path]:
+    return [file for name in entries(source) for file in _files_of(os.path.expanduser(name))]
 
 
 def _inode(file: Path) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from mhc import data
 from mhc.data.batches import check_training
 from mhc.data.mixture import shares, source_names
 from mhc.data.shards import Tokens
-from mhc.data.sources import Source
+from mhc.data.sources import Source, warn_of_overlap
 from mhc.errors import UsageError
 from mhc.training.ranks import launcher_rank
 from mhc.training.settings import Config
@@ -180,6 +180,8 @@ def _sources(settings: Mapping[str, Any]) -> tuple[list[Source], list[Source], l
             f"data.val_path has {len(val_paths)} entries and data.path has {len(paths)}: with data.weights, give "
             "one for each source (null holds out its end), or one path for all"
         )
+    if paths[1:] and None in val_paths:
+        warn_of_overlap(paths)
     return paths, val_paths, weights
 
 

@@ -48,7 +48,7 @@ def read(prepare):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Puts block boundaries inside characters, line ends and records."""
-    monkeypatch.setattr("mhc.data.compression.BLOCK_BYTES", 13)
+    monkeypatch.setattr("mhc.data.reading.BLOCK_BYTES", 13)
 
 
 @pytest.fixture(scope="session")

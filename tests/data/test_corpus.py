@@ -8,6 +8,7 @@ import signal
 import struct
 import time
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -44,6 +45,41 @@ def test_the_same_content_is_tokenised_once_wherever_it_lies(write, prepare, mon
     monkeypatch.delattr("mhc.data.corpus.tokenize")
     again = prepare(write("elsewhere/b.txt", "some text"))
     assert (again.sha256, again.documents, again.tokens.tolist()) == (first.sha256, 1, list(b"some text"))
+
+
+def bytes_read():
+    """By this process so far. A map does not count."""
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+@pytest.mark.parametrize("names", [["a.txt"], ["a.bin"], ["a.bin", "b.bin"]])
+def test_a_cached_start_reads_neither_the_corpus_nor_its_tokens(write, prepare, names):
+    paths = [write(name, b"a\0b\0" * 10**5 if name.endswith("bin") else "ab" * 2 * 10**5) for name in names]
+    start = bytes_read()
+    first = prepare(paths)
+    middle = bytes_read()
+    again = prepare(paths)
+    assert bytes_read() - middle < 40_000 < 400_000 <= middle - start
+    assert (again.sha256, again.tokens[-2:].tolist()) == (first.sha256, [97, 98])
+
+
+def test_a_warning_is_given_at_every_start(write, prepare):
+    path = write("a.txt", '{"text": "a record"}')
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="read as plain text"):
+            prepare(path)
+
+
+def test_a_cache_that_can_keep_no_memos_still_serves(write, read, cache):
+    (cache.parent / "memos").touch()
+    assert read(write("a.txt", "one")) == read(write("b.txt", "one")) == ["one"]
+
+
+def test_an_entry_is_not_used_for_a_file_that_is_now_refused(write, read, cache):
+    """mhc 0.1 took an error page for a document, and stored it under this same key."""
+    read(write("page.txt", "<html>404</html>"))
+    with pytest.raises(UsageError, match="not an archive"):
+        read(write("1.txt.gz", "<html>404</html>"))
 
 
 def test_the_key_is_content_not_size_and_date(write, read):
@@ -142,11 +178,13 @@ def test_ranks_that_start_together_build_once(tmp_path):
     assert len(list(tmp_path.iterdir())) == 1
 
 
-@pytest.mark.parametrize("name", ["one line.txt", "records.jsonl.gz"])
+@pytest.mark.parametrize("name", ["one line.txt", "records.jsonl.gz", "rows.csv"])
 def test_memory_does_not_grow_with_the_corpus(write, prepare, name):
     def peak(megabytes):
         if name.endswith(".txt"):
             path = write(name, "word " * 200_000 * megabytes)
+        elif name.endswith(".csv"):
+            path = write(name, "id,text\n" + f"1,{'word ' * 2000}\n" * 100 * megabytes)
         else:
             record = json.dumps({"text": "word " * 2000}).encode()
             path = write(name, gzip.compress(record * 100 * megabytes, 1))

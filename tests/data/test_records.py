@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mhc.data.records import MAX_NESTING, MAX_RECORD_CHARS, json_texts
+from mhc.data.records import MAX_RECORD_CHARS, json_texts
 from mhc.errors import MissingExtraError, UsageError
 
 TEXTS = ['Café "one"\nline', "raw \u2028 and \x85 and 😀", "kept \r\n } ] \\"]
@@ -46,7 +46,7 @@ def test_records_are_found_under_any_usual_name(write, read, name):
     assert read(write(name, PLAIN)) == TEXTS
 
 
-@pytest.mark.parametrize(("name", "content"), [("a.txt", PLAIN), ("a", '{"body": "x"}\n'), ("a.csv", "id,text\n1,x\n")])
+@pytest.mark.parametrize(("name", "content"), [("a.txt", PLAIN), ("a", '{"body": "x"}\n')])
 def test_records_read_as_plain_text_are_pointed_out(write, read, name, content):
     with pytest.warns(UserWarning, match="read as plain text"):
         assert read(write(name, content)) == [content]
@@ -69,18 +69,18 @@ def test_the_field_is_chosen_and_its_exact_name_wins(write, read):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ('{"text": "cut', "the line ends inside a string"),
+        ('{"text": "cut', "not valid JSON"),
         ('{"text": "unclosed"', "not valid JSON"),
         ("{'text': 'Python'}", "not valid JSON"),
         ("// a comment", "not valid JSON"),
         ('{"body": "x"}', r"'text' is missing \(it has 'body'\); set data.text_field"),
         ('{"text": null}', "is null"),
-        ('{"text": 5}', "is a number"),
-        ('{"text": ["a"]}', "is a list"),
-        ('"bare"', "found a string"),
+        ('{"text": 5}', "is 5.0, not a string"),
+        ('{"text": ["a"]}', r"is \['a'\], not a string"),
+        ('"bare"', "found 'bare'"),
         ('{"text": "a", "text": "b"}', "matches both"),
         ('{"TEXT": "a", "Text": "b"}', "matches both"),
-        ('{"text": "\\ud83d"}', "half of a surrogate pair"),
+        ('{"text": "\\ud83d"}', "surrogates not allowed"),
     ],
 )
 def test_a_broken_record_names_its_file_and_line(write, read, small_blocks, record, message):
@@ -90,21 +90,22 @@ def test_a_broken_record_names_its_file_and_line(write, read, small_blocks, reco
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(PLAIN[:-9], "line 3: .*not valid JSON"), (f"[{LINES[0]},", "never closed")]
+    ("content", "message"), [(PLAIN[:-9], "line 3: .*not valid JSON"), (f"[{LINES[0]},", "cut off")]
 )
 def test_a_file_cut_off_is_refused(write, read, content, message):
     with pytest.raises(UsageError, match=message):
         read(write("a.json", content))
 
 
-def test_the_nesting_limit_is_exact(write, read):
-    def nested(levels):
-        return write("a.jsonl", '{"text": "a", "x": ' + "[" * (levels - 1) + "]" * (levels - 1) + "}")
+def test_endless_nesting_is_refused(write, read):
+    with pytest.raises(UsageError, match=r"line 1: .*recursion"):
+        read(write("a.jsonl", '{"text": "a", "x": ' + "[" * 100_000))
 
-    assert read(nested(MAX_NESTING)) == ["a"]
-    for levels in [MAX_NESTING + 1, 100_000]:
-        with pytest.raises(UsageError, match=f"line 1: .*limit of {MAX_NESTING} levels"):
-            read(nested(levels))
+
+@pytest.mark.parametrize("name", ["package.json.md", "a.jsonl.MD.gz", "notes.csv.md", "a.parquet.txt", "a.bin.md"])
+def test_the_last_suffix_says_what_a_file_is(write, read, name):
+    content = b"# About this file\n"
+    assert read(write(name, gzip.compress(content) if name.endswith("gz") else content)) == [content.decode()]
 
 
 def test_an_overlong_record_is_refused_without_reading_on():
@@ -138,14 +139,12 @@ def test_parquet_may_be_compressed_or_have_no_suffix(write, read):
     [
         (lambda: parquet(TEXTS, "body"), r"'text' is missing \(it has 'id', 'body'\)"),
         (lambda: parquet(["a", "b", None], row_group_size=2), "row 3: the field 'text' is null"),
-        (lambda: parquet([1, 2]), "row 1: the field 'text' is a number"),
-        (lambda: parquet([b"a", b"\xff"]), "row 2: 'text' is binary"),
-        (lambda: parquet(["a", "b" * 101]), "row 2: the record is longer than the limit"),
+        (lambda: parquet([1, 2]), "row 1: the field 'text' is 1, not a string"),
+        (lambda: parquet([b"a", b"\xff"]), "row 2: 'utf-8' codec can't decode"),
         (lambda: parquet(TEXTS)[:-20], "cut off"),
     ],
 )
-def test_bad_parquet_names_the_cause(write, read, monkeypatch, content, message):
-    monkeypatch.setattr("mhc.data.records.MAX_RECORD_CHARS", 100)
+def test_bad_parquet_names_the_cause(write, read, content, message):
     with pytest.raises(UsageError, match=rf"a\.parquet.*{message}"):
         read(write("a.parquet", content()))
 

@@ -24,9 +24,27 @@ def test_names_with_spaces_and_brackets_are_taken_literally(write, read, tmp_pat
     assert read(path) == read(path.parent) == read(path.parent / "*.txt") == ["meant"]
 
 
-def test_a_list_keeps_its_order_and_takes_each_file_once(write, read, tmp_path):
-    write("a.txt", "a")
-    assert read([write("b.txt", "b"), str(tmp_path)]) == ["b", "a"]
+def test_a_list_keeps_its_order_and_takes_each_file_once_and_says_so(write, read, tmp_path):
+    a, b = write("a.txt", "a"), write("b.txt", "b")
+    for path, documents in [([a, a, a], ["a"]), ([b, str(tmp_path)], ["b", "a"])] * 2:
+        with pytest.warns(UserWarning, match=r"named more than once.*data\.weights"):
+            assert read(path) == documents
+
+
+@pytest.mark.parametrize("held_out", ["corpus/val.txt", "corpus/../corpus/v*", "link.txt", ["other.txt", "link.txt"]])
+def test_validation_files_are_left_out_under_any_name(write, read, tmp_path, monkeypatch, held_out):
+    for name in ["corpus/train.txt", "corpus/val.txt", "other.txt"]:
+        write(name, name)
+    (tmp_path / "link.txt").symlink_to("corpus/val.txt")
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(UserWarning, match=r"val\.txt is in data\.val_path, so it is left out"):
+        assert read(tmp_path / "corpus", exclude=held_out) == ["corpus/train.txt"]
+
+
+def test_validating_on_the_whole_corpus_is_allowed_and_pointed_out(write, read):
+    path = write("a.txt", "a")
+    with pytest.warns(UserWarning, match="both trained and validated on"):
+        assert read(path, exclude=path) == ["a"]
 
 
 def test_relative_home_and_hidden_paths_may_be_named(write, read, tmp_path, monkeypatch):
@@ -38,7 +56,7 @@ def test_relative_home_and_hidden_paths_may_be_named(write, read, tmp_path, monk
     assert read(".hidden") == ["b"]
 
 
-def test_links_are_followed_but_not_round_a_loop(write, read, tmp_path):
+def test_links_are_followed_but_not_around_a_loop(write, read, tmp_path):
     folder = write("corpus/a.txt", "a").parent
     (folder / "b.txt").symlink_to(write("blob", "b"))
     (folder / "loop").symlink_to(folder)

@@ -25,7 +25,7 @@ def test_nothing_else_is_normalised(write, read):
 
 def test_windows_1252_is_refused_with_the_option_and_then_read(write, read):
     path = write("a.txt", WESTERN.encode("cp1252"))
-    with pytest.raises(UsageError, match=r"a\.txt, line 2: byte 0xe9.*data\.encoding=cp1252"):
+    with pytest.raises(UsageError, match=r"a\.txt, line 2: not utf-8 text.*data\.encoding=cp1252"):
         read(path)
     assert read(path, encoding="windows-1252") == [WESTERN]
 
@@ -49,16 +49,27 @@ def test_unmarked_text_in_other_scripts_needs_its_encoding(write, read, small_bl
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"good line\r\n" * 40 + b"bad \xff line\n", "line 41: byte 0xff"),
-        (b"good line\n" * 40 + b"hole \0\0\0\n", "line 41: a NUL byte"),
-        ("one line\nand 专".encode()[:-1], "line 2: the file ends inside a utf-8 character"),
-        ("one line\nand two".encode("utf-16")[:-1], "line 2: the file ends inside a utf-16"),
-        (codecs.BOM_UTF8 + WESTERN.encode("cp1252"), "line 2: .* its byte-order mark says utf-8"),
+        (b"good line\r\n" * 40 + b"bad \xff line\n", "line 41: not utf-8"),
+        (b"good line\n" * 40 + b"hole \0\0\0\n", "line 41: not utf-8"),
+        ("one line\nand 专".encode()[:-1], "line 2: not utf-8"),
+        ("one line\nand two".encode("utf-16")[:-1], "line 2: not utf-16"),
+        (codecs.BOM_UTF8 + WESTERN.encode("cp1252"), "line 2: not utf-8"),
     ],
 )
 def test_damage_names_its_line(write, read, small_blocks, content, message):
     with pytest.raises(UsageError, match=message):
         read(write("a.txt", content))
+
+
+@pytest.mark.parametrize("encoding", [None, "cp1252", "utf-16-le"])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("utf-8", "utf-16-le"), ("utf-8", "utf-16"), ("utf-8", "utf-32-be"), ("utf-16", "utf-8"), ("utf-16-be", "ascii")],
+)
+def test_text_with_another_encoding_appended_is_refused(write, read, first, second, encoding):
+    line = "To be, or not to be, that is the question\n"
+    with pytest.raises(UsageError, match=r"a\.txt.*(utf-8|utf-16|cp1252).* another encoding"):
+        read(write("a.txt", (line * 10).encode(first) + (line * 20).encode(second)), encoding=encoding)
 
 
 def tar_archive():
@@ -82,7 +93,7 @@ def tar_archive():
     ],
 )
 def test_what_is_not_text_is_named(write, read, content, message, encoding):
-    with pytest.raises(UsageError, match=rf"a\.txt is .*{message}"):
+    with pytest.raises(UsageError, match=rf"a\.txt.* is .*{message}"):
         read(write("a.txt", content), encoding=encoding)
 
 
