@@ -23,8 +23,8 @@ MODELS = [
     {"hash_layers": 1, "learned_reduce": True, "losses": [{"name": "balance", "scope": "global"}, "z"]},
 ]
 JOBS = [
-    {"trainer__precision": "32-true", "optim": "muon"},
-    {"trainer__precision": "bf16-true"},
+    {"trainer__precision": "32-true", "optim": "muon", "checkpoint_blocks": True, "data__mask_documents": True},
+    {"trainer__precision": "bf16-true", "checkpoint__sharded": True, "checkpoint__background": True},
     {"trainer__precision": "16-mixed"},
 ]
 

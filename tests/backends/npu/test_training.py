@@ -78,7 +78,7 @@ def test_the_preset_starts_trains_validates_saves_resumes_and_samples(tmp_path, 
 @pytest.mark.parametrize(
     ("chip", "changes"),
     [
-        ("a2", ["parallel.experts=2", "checkpoint.sharded=true"]),
+        ("a2", ["parallel.experts=2", "checkpoint.sharded=true", "checkpoint.background=true"]),
         ("950", ["parallel.experts=2", "parallel.quantize_all=true", "model.quant=fp8"]),
     ],
 )
