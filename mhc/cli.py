@@ -73,6 +73,28 @@ def generate(args: argparse.Namespace) -> None:
     print(saved.complete(args.prompt, args.tokens, temperature=args.temperature, top_k=args.top_k, seed=args.seed))
 
 
+def add_eval(command: AddCommand) -> None:
+    parser = command("eval", "score a trained model on a corpus: loss, perplexity and bits per byte", evaluate)
+    add_saved_model(parser)
+    parser.add_argument("paths", metavar="PATH", nargs="+", help="files, folders or globs, read as one corpus")
+    parser.add_argument("--text-field", help="the key or column with the text (default: the run's)")
+    parser.add_argument("--encoding", help="of the text files, if it is not UTF-8 (default: the run's)")
+    parser.add_argument("--seq-len", type=int, help="tokens in a window (default: the run's)")
+    parser.add_argument(
+        "--mask-documents", action=argparse.BooleanOptionalAction, help="attend within documents (default: the run's)"
+    )
+    parser.add_argument("--batch-size", type=int, help="windows in one forward pass; the scores do not depend on it")
+    parser.add_argument("--accelerator", default="auto", help="auto (default), cpu, cuda, npu or mps")
+    parser.add_argument("--precision", help="such as 32-true or bf16-mixed (default: the run's)")
+
+
+def evaluate(args: argparse.Namespace) -> None:
+    from mhc.training.evaluate import evaluate
+
+    options = {name: value for name, value in vars(args).items() if name not in ("handler", "paths")}
+    print(json.dumps(evaluate(path=args.paths[0] if len(args.paths) == 1 else args.paths, **options)))
+
+
 def add_export(command: AddCommand) -> None:
     parser = command("export", "write a model's weights, config and tokenizer for other runtimes", export)
     add_saved_model(parser)
@@ -117,7 +139,7 @@ def doctor(args: argparse.Namespace) -> int:
     return 0 if examine() else 1
 
 
-COMMANDS = [add_train, add_prepare, add_generate, add_export, add_report, add_doctor]
+COMMANDS = [add_train, add_prepare, add_generate, add_eval, add_export, add_report, add_doctor]
 
 
 def build_parser() -> argparse.ArgumentParser:

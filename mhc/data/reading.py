@@ -25,7 +25,8 @@ _OTHER_FORMATS = {
     rb"\{\\rtf1": "rich text (RTF): save it as plain text",
 }
 # Any two bytes pass for UTF-16, so one-byte text inside it would be read as Chinese.
-_ONE_BYTE_WORDS = re.compile(rb"(?:[ \r\n]{1,4}[a-z][a-z,.]{0,15}){5}", re.IGNORECASE)
+_ONE_BYTE_WORDS = re.compile(rb"(?: [a-z]{2,15}[,.]?){4}")
+_SWAPPED_LINE_END = "\u0a00"  # No character has this code.
 codecs.register_error("mhc.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
 # Told how many bytes of the stored file have been read so far.
@@ -92,8 +93,10 @@ def read_text(path: Path, encoding: str | None, progress: Progress = lambda posi
                     "or several. Leave it out, save it as UTF-8, or name its encoding, as in data.encoding=cp1252 "
                     "or data.encoding=utf-16-le"
                 )
-            if codec.startswith("utf-16") and _ONE_BYTE_WORDS.search(chunk.encode("utf-16-le")):
-                raise UsageError(f"{path} mixes {codec} with another encoding: save all of it as UTF-8")
+            if codec.startswith("utf-16") and (
+                _SWAPPED_LINE_END in chunk or _ONE_BYTE_WORDS.search(chunk.encode("utf-16-le"))
+            ):
+                raise UsageError(f"{path} is read as {codec}, and has text in another encoding: save it all as UTF-8")
             line += chunk.count("\n")
             if chunk := chunk if begun else chunk.lstrip("\ufeff"):
                 begun = True

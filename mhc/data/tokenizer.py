@@ -1,7 +1,9 @@
 """Tokenizers: UTF-8 bytes, or any of the `tokenizers` library; and storing them with a run."""
 
+import glob
 import json
 import os
+import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +17,7 @@ from mhc.files import written_whole
 STATE_VERSION = 1
 STATE_FILE = "mhc-tokenizer.json"
 DEFINITION_FILE = "tokenizer.json"
+_RUN_MARKS = ("checkpoints/*.ckpt", "last.ckpt", "step-*.ckpt", "header.pt")
 # In order of preference: a chat model's own end token closes a turn, not a document.
 END_TOKENS = (
     "<|endoftext|>",
@@ -134,15 +137,22 @@ class LibraryTokenizer(Tokenizer):
 
 
 def load_tokenizer(spec: str | os.PathLike[str]) -> Tokenizer:
-    """`"bytes"`, a name on the Hugging Face hub, a tokenizer.json, or a folder that holds a tokenizer."""
+    """`"bytes"`, a hub name, a tokenizer.json or its folder; or the tokenizer of a run, a checkpoint or an export."""
     name = os.fspath(spec)
     if name == "bytes":
         return ByteTokenizer()
     path = Path(os.path.expanduser(name))
+    in_export = path.suffix in (".safetensors", ".onnx") or path.name in ("config.json", STATE_FILE)
+    if in_export and os.path.isfile(path.with_name(STATE_FILE)):
+        path = path.parent
     if os.path.isfile(path / STATE_FILE):
         return tokenizer_from_folder(path)
     if os.path.isfile(path / DEFINITION_FILE):
         path /= DEFINITION_FILE
+    elif path.suffix == ".ckpt" or zipfile.is_zipfile(path) or any(glob.glob(m, root_dir=path) for m in _RUN_MARKS):
+        from mhc.formats.checkpoint import read_checkpoint
+
+        return tokenizer_from_state(read_checkpoint(path, verify=False).header["tokenizer"])
     if os.path.isfile(path) or name.lower().endswith(".json") or name.startswith((".", "/", "~")):
         return LibraryTokenizer(name, _read(path))
     library = require("tokenizers", "data")
@@ -152,7 +162,7 @@ def load_tokenizer(spec: str | os.PathLike[str]) -> Tokenizer:
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(
             f"no tokenizer {name!r}: it is not a file, and the Hugging Face hub did not give it ({reason}). "
-            "Use 'bytes', a hub name such as distilbert/distilgpt2, or the path of a tokenizer.json"
+            "Use 'bytes', a hub name such as distilbert/distilgpt2, or the path of a tokenizer.json, a run or an export"
         ) from error
     return LibraryTokenizer(name, definition)
 

@@ -72,6 +72,13 @@ def test_text_with_another_encoding_appended_is_refused(write, read, first, seco
         read(write("a.txt", (line * 10).encode(first) + (line * 20).encode(second)), encoding=encoding)
 
 
+def test_utf16_in_the_wrong_byte_order_is_refused_and_chinese_is_not(write, read):
+    with pytest.raises(UsageError, match="read as utf-16-le, and has text in another encoding"):
+        read(write("a.txt", "“Hello”\n".encode("utf-16-be")), encoding="utf-16")
+    text = "不不不不不不，上上上上上，映映映映映传传传传传。\n"  # noqa: RUF001
+    assert read(write("a.txt", text.encode("utf-16"))) == [text]
+
+
 def tar_archive():
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
         archive.addfile(tarfile.TarInfo("a.txt"))
