@@ -1,1 +1,20 @@
-"""Training with Lightning and Hydra. `app.main` is the program; `run.train` runs one job."""
+"""Training with Lightning and Hydra. `app.main` is the program; `run.train` runs one job.
+
+`Balancing` is a callback for a LightningModule of your own.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mhc.training.balancing import Balancing
+
+__all__ = ["Balancing"]
+
+
+def __getattr__(name: str) -> Any:
+    """Lightning is slow to load, and a typo in the settings should not wait for it."""
+    if name == "Balancing":
+        from mhc.training.balancing import Balancing
+
+        return Balancing
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

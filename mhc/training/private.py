@@ -1,4 +1,4 @@
-"""All that the trainer needs of Lightning beyond its public interface. tests/training/test_private.py checks each."""
+"""All that the trainer needs of Lightning beyond its public interface. test_lightning.py checks each."""
 
 from collections.abc import Mapping
 

@@ -172,22 +172,23 @@ def with_defaults(config: Config) -> Config:
         if isinstance(given, dict) and isinstance(default, dict):
             given |= {key: value for key, value in default.items() if key not in given}
     if isinstance(filled.get("model"), dict) and model_kind(filled) == "reference":
-        preset = copy.deepcopy(_preset("model/default"))
-        filled["model"] |= {key: value for key, value in preset.items() if key not in filled["model"]}
+        model = copy.deepcopy(preset("model/default"))
+        filled["model"] |= {key: value for key, value in model.items() if key not in filled["model"]}
     return filled
 
 
 @functools.cache
-def _preset(name: str) -> Any:
+def preset(name: str) -> Any:
+    """One file of `configs/` as it is written. Do not change the result."""
     return OmegaConf.to_container(OmegaConf.load(config_dir() / f"{name}.yaml"))
 
 
 @functools.cache
 def _defaults() -> Config:
     """Where to read and where to write have no default here."""
-    top = {name: value for name, value in _preset("train").items() if name not in ("defaults", "hydra", "run_dir")}
-    data = {name: value for name, value in _preset("data/default").items() if name != "path"}
-    return top | {"data": data, "optim": _preset("optim/adamw"), "trainer": _preset("trainer/default")}
+    top = {name: value for name, value in preset("train").items() if name not in ("defaults", "hydra", "run_dir")}
+    data = {name: value for name, value in preset("data/default").items() if name != "path"}
+    return top | {"data": data, "optim": preset("optim/adamw"), "trainer": preset("trainer/default")}
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

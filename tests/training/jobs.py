@@ -62,11 +62,12 @@ def composed(*overrides):
         return OmegaConf.to_container(compose("train", list(overrides)), resolve=True)
 
 
-def settings(run, optim="adamw", **changes):
-    """The settings of a tiny job. In `changes`, two underscores stand for a dot."""
-    config = copy.deepcopy(composed(f"optim={optim}"))
+def settings(run, optim="adamw", words=(), **changes):
+    """The settings of a tiny job. `words` choose presets; in `changes`, two underscores stand for a dot."""
+    config = copy.deepcopy(composed(f"optim={optim}", *words))
+    tiny = {key: value for key, value in TINY.items() if "dim" in config["model"] or not key.startswith("model.")}
     changes = {key.replace("__", "."): value for key, value in changes.items()}
-    for key, value in (TINY | {"data.path": corpus(run.parent), "run_dir": run} | changes).items():
+    for key, value in (tiny | {"data.path": corpus(run.parent), "run_dir": run} | changes).items():
         section, _, name = key.rpartition(".")
         (config[section] if section else config)[name] = str(value) if isinstance(value, Path) else value
     return config

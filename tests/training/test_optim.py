@@ -66,6 +66,7 @@ def test_muon_takes_attention_and_experts_and_adamw_the_rest(connection):
     [
         ("linear", [0.5, 1, 1, 0.8, 0.6, 0.4, 0.2, 0.2]),
         ("cosine", [0.5, 1, 1, 0.88284, 0.6, 0.31716, 0.2, 0.2]),
+        ("wsd", [0.5, 1, 1, 1, 0.73333, 0.46667, 0.2, 0.2]),
         ("constant-linear", [0.5, 1, 1, 1, 0.73333, 0.46667, 0.2, 0.2]),
     ],
 )

@@ -51,6 +51,23 @@ from tests.training import jobs
         ({"model__select": "best"}, "top-k, groups, hash"),
         ({"data__path": []}, "a path or a list"),
         ({"trainer__num_nodes": 2}, "NODE_RANK"),
+        ({"trainer__max_time": 3600}, "trainer.max_time must be days:hours:minutes:seconds"),
+        ({"trainer__max_time": "1:00:00"}, "trainer.max_time must be"),
+        ({"trainer__deterministic": "yes"}, "trainer.deterministic must be"),
+        ({"model__hidden_dim": 2**40}, "too large for memory"),
+        ({"model__kv_heads": 3}, "kv_heads"),
+        ({"compile": "yes"}, "compile must be true or false"),
+        ({"data__weights": [1, -1]}, "data.weights must be"),
+        ({"data__weights": [1, 1]}, "data.weights"),
+        ({"init_from": "nowhere"}, "init_from: nowhere does not exist"),
+        ({"logger": "csv"}, "logger is a group of settings"),
+        ({"logger__mine": {"name": "a"}}, r"logger.mine names no class: add \+logger.mine._target_"),
+        ({"logger__mine": {"_target_": "no.such.Logger"}}, "cannot import _target_=no.such.Logger"),
+        ({"logger__mine": {"_target_": "pathlib.Path"}}, "is no lightning.pytorch.loggers.Logger"),
+        ({"logger": {"_target_": "lightning.pytorch.loggers.CSVLogger", "nme": 1}}, "logger.* do not fit.*nme"),
+        ({"callbacks__mine": {"_target_": "builtins.dict"}}, "is no lightning.pytorch.Callback"),
+        ({"callbacks__stop": {"_target_": "lightning.pytorch.callbacks.EarlyStopping"}}, "callbacks.stop.*monitor"),
+        ({"callbacks__lr": {"_target_": "lightning.pytorch.callbacks.LearningRateFinder"}}, "sweep instead"),
     ],
 )
 def test_a_mistake_is_named_before_any_work(tmp_path, changes, message):
@@ -68,6 +85,9 @@ def test_a_mistake_is_named_before_any_work(tmp_path, changes, message):
         (["experiment=shakespeare"], "needs data.path"),
         (["seed=${nowhere}"], "nowhere"),
         (["data.path=empty.txt"], "empty"),
+        (["model=custom"], "needs model._target_"),
+        (["model=pretrained"], "needs model.name"),
+        (["resume=nowhere"], "nowhere does not exist"),
     ],
 )
 def test_the_command_line_shows_no_traceback(tmp_path, monkeypatch, capsys, words, message):

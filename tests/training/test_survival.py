@@ -90,7 +90,9 @@ def test_a_signal_in_the_last_step_leaves_only_validation_to_do(run, unbroken):
 
 def test_a_run_can_be_lengthened_or_branched(finished, unbroken, tmp_path, capsys):
     assert job(finished, resume="auto", trainer__max_steps=7, model__recompute=True, **MUON)["tokens"] == 7 * 64
-    assert "trainer.max_steps was 6 and is now 7" in capsys.readouterr().out
+    notes, rates = capsys.readouterr().out, column(finished, "lr")
+    assert "trainer.max_steps was 6 and is now 7" in notes
+    assert f"the learning rate jumps from {rates[5]:.3g} to {rates[6]:.3g}; optim.total_steps=6" in notes
     job(tmp_path / "branch", resume=unbroken / "checkpoints/step-00000004.ckpt", **MUON)
     assert column(tmp_path / "branch", "step") == [5, 6]
     torch.testing.assert_close(tensors(tmp_path / "branch"), tensors(unbroken), rtol=0, atol=0)
@@ -114,12 +116,52 @@ def test_a_run_folder_is_never_overwritten(finished, unbroken, tmp_path):
         assert contents(finished) == before
 
 
-def test_a_folder_that_is_no_run_keeps_its_files(run):
-    run.mkdir()
-    (run / "config.yaml").write_text("mine")
+def test_a_resume_names_every_setting_that_differs(finished, capsys):
+    job(finished, resume="auto", health__every=7, data__text_field="body", optim__schedule="cosine", **MUON)
+    assert [line.strip() for line in capsys.readouterr().out.splitlines() if "note" in line] == [
+        "note: data.text_field was text and is now body",
+        "note: health.every was 50 and is now 7",
+    ]
+    with pytest.raises(RunStopped, match=r"model\.dim was 16.*differ too:.*seed was 0 and is now 1"):
+        job(finished, resume="auto", model__dim=32, seed=1, **MUON)
+
+
+@pytest.mark.parametrize("resume", [None, "auto"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["config.yaml"],
+        ["checkpoints/epoch=3.ckpt", "config.yaml", "metrics.csv"],
+        ["checkpoints/last.ckpt"],
+        ["checkpoints/notes.txt", "health.jsonl"],
+    ],
+)
+def test_a_folder_that_is_no_run_keeps_its_files(run, names, resume):
+    for name in names:
+        (run / name).parent.mkdir(parents=True, exist_ok=True)
+        (run / name).write_text("model: mine")
     with pytest.raises(RunStopped, match="would overwrite"):
-        job(run)
-    assert contents(run) == {run / "config.yaml": b"mine"}
+        job(run, resume=resume)
+    assert {path: path.read_text() for path in run.rglob("*") if path.is_file()} == {
+        run / name: "model: mine" for name in names
+    }
+
+
+def test_results_outlive_their_checkpoints(finished):
+    for path in (finished / "checkpoints").iterdir():
+        path.unlink()
+    before = contents(finished)
+    with pytest.raises(RunStopped, match="results but no checkpoint"):
+        job(finished, resume="auto", **MUON)
+    assert contents(finished) == before
+
+
+def test_rows_that_a_spreadsheet_saved_outlive_a_resume(finished, unbroken):
+    lines = (finished / "metrics.csv").read_text().replace(",", ";").replace(".", ",").splitlines()
+    (finished / "metrics.csv").write_text("\r\n".join(f"note;{line}" for line in lines), "utf-8-sig")
+    job(finished, resume="auto", trainer__max_steps=7, **MUON)
+    assert column(finished, "loss")[:-1] == column(unbroken, "loss")
+    assert [row["note"] for row in jobs.rows(finished)] == ["note"] * 6 + [""]
 
 
 def test_a_folder_in_use_is_refused(run, unbroken):

@@ -1,0 +1,268 @@
+"""model=custom and model=pretrained; compile and checkpoint_blocks; what a model's size is said to be."""
+
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+import mhc
+from mhc import cli, data
+from mhc.errors import UsageError
+from mhc.formats.architecture import construct
+from mhc.models import Transformer
+from mhc.training.flops import active_parameters, flops_per_token
+from mhc.training.objective import PACKED_FAMILIES, Objective
+from mhc.training.optim import hidden_matrices
+from mhc.training.ranks import Interrupted
+from tests.training import jobs, nets
+from tests.training.jobs import During, column, job, tensors, terminate
+
+IDS = torch.tensor(list(jobs.TEXT.encode()))
+TRAINED = IDS[: -round(len(IDS) * 0.006)].numpy()
+SHAPE = {"vocab_size": 260, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+SHAPE |= {"num_key_value_heads": 1, "head_dim": 8, "intermediate_size": 16, "max_position_embeddings": 32}
+EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+
+
+def custom(name, *words):
+    return ("model=custom", f"model._target_=tests.training.nets.{name}", *words)
+
+
+def pretrained(folder, *words):
+    return ("model=pretrained", f"model.name={folder}", "data.tokenizer=bytes", *words)
+
+
+def tiny(family, **more):
+    shape = SHAPE | (EXPERTS if family in ("mixtral", "qwen3_moe") else {}) | more
+    config = transformers.AutoConfig.for_model(family, **shape, bos_token_id=0, eos_token_id=0)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    tiny("llama", tie_word_embeddings=True, attention_dropout=0.1).save_pretrained(folder)
+    return folder
+
+
+def first_batch():
+    return data.training_batch(TRAINED, seed=0, step=0, batch_size=8, seq_len=8)
+
+
+def cross_entropy(logits, targets):
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def test_a_custom_model_trains_as_in_a_plain_loop(tmp_path):
+    run, words = tmp_path / "run", custom("Net", "+model.width=8")
+    flat = {
+        "optim__warmup_steps": 0,
+        "optim__final_fraction": 1,
+        "optim__eps": 1e-4,
+        "trainer__gradient_clip_val": None,
+    }
+    job(run, words=words, trainer__max_steps=3, data__micro_batch_size=4, **flat)
+
+    torch.manual_seed(0)
+    model = nets.Net(257, 8)
+    optimizer = torch.optim.AdamW(mhc.param_groups(model, 0.1), 3e-3, (0.9, 0.95), 1e-4)
+    for step in range(3):
+        inputs, targets = data.training_batch(TRAINED, seed=0, step=step, batch_size=8, seq_len=8)
+        (cross_entropy(model(inputs), targets) + mhc.aux_loss(model)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        mhc.update_balance(model)
+    loaded = mhc.load_model(run, trust_code=True)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=1e-5)
+    assert loaded.head.weight is loaded.embedding.weight
+    assert loaded.layers[1].branch.router.bias.any()
+    assert column(run, "overload")
+
+
+@pytest.mark.parametrize("kind", ["custom", "plain", "pretrained"])
+def test_any_model_resumes_exactly_with_muon_and_samples(tmp_path, llama, capsys, kind):
+    words = {
+        "custom": custom("Net", "+model.dropout=0.2", "+model.quant=int8"),
+        "plain": custom("Plain", "+model.activation._target_=torch.nn.GELU"),
+        "pretrained": pretrained(llama, "model.connections.kind=mhc", "model.connections.streams=2"),
+    }[kind]
+    changes = {"optim": "muon", "words": words, "trainer__max_steps": 3}
+    job(tmp_path / "unbroken", sample__tokens=2, **changes)
+    with pytest.raises(Interrupted):
+        job(tmp_path / "run", During([1], terminate), **changes)
+    job(tmp_path / "run", resume="auto", **changes)
+    jobs.assert_identical(tmp_path / "run", tmp_path / "unbroken")
+    assert "Sample:" in capsys.readouterr().out
+    assert any(name.endswith("/momentum") for name in tensors(tmp_path / "run"))
+
+    model, held_out = mhc.load_model(tmp_path / "run", trust_code=kind != "pretrained"), IDS[len(TRAINED) :]
+    outputs = [model(window[None]) for window in held_out[:-1].split(8)]
+    logits = torch.cat([getattr(output, "logits", output)[0] for output in outputs])
+    assert jobs.summary(tmp_path / "run")["val_loss"] == pytest.approx(F.cross_entropy(logits, held_out[1:]).item())
+
+
+def test_a_model_s_own_loss_is_trained_on_and_val_loss_stays_the_cross_entropy(tmp_path):
+    for name in ("Net", "OwnLoss"):
+        job(tmp_path / name, words=custom(name), trainer__max_steps=1, optim__lr=0)
+    assert column(tmp_path / "OwnLoss", "loss") == pytest.approx([2 * column(tmp_path / "Net", "loss")[0]])
+    assert column(tmp_path / "OwnLoss", "val_loss") == column(tmp_path / "Net", "val_loss")
+
+
+def test_loading_imports_nothing_without_trust(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my_net.py").write_text("from tests.training.nets import Net\n")
+    words = [word for word in jobs.arguments(tmp_path / "run", "trainer.max_steps=1") if not word.startswith("model.")]
+    assert cli.main(["train", *words, "model=custom", "model._target_=my_net.Net"]) == 0
+    del sys.modules["my_net"]
+    with pytest.raises(UsageError, match=r"needs my_net\.Net.*trust_code=True"):
+        mhc.load_model("run")
+    assert cli.main(["generate", "run"]) == 1
+    assert "--trust-code" in capsys.readouterr().err
+    job(tmp_path / "next", words=custom("Net"), init_from="run", trainer__max_steps=1)
+    assert "my_net" not in sys.modules
+    assert cli.main(["generate", "run", "--tokens", "2", "--trust-code"]) == 0
+    del sys.modules["my_net"]
+
+
+def test_a_saved_transformers_config_chooses_no_kernel():
+    named = {"attn_implementation": "someone/kernel", "_attn_implementation_internal": "someone/kernel"}
+    model = construct({"pretrained": tiny("llama").config.to_dict() | named, "upcycle": None, "connections": None})
+    assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize(
+    ("words", "changes", "message"),
+    [
+        (custom("Nett"), {}, "cannot import _target_"),
+        (custom("Net", "+model.widht=8"), {}, r"Net\(vocab_size, width.*widht"),
+        (custom("Net", "+model.quant=int4"), {}, "model.* settings.*int4"),
+        (custom("Plain", "+model.ids=100"), {}, r"must give logits \[1, 8, 257\].*not \[1, 8, 100\]"),
+        (custom("Recorder"), {}, "must give a torch.nn.Module"),
+        (custom("Net"), {"data__mask_documents": True}, "Net.forward to take the keyword document_ids"),
+        (custom("Plain"), {"trainer__devices": 2, "parallel__experts": 2}, "this model has none"),
+        (("model=custom", "model._target_=torch.nn.ReLU"), {}, "no parameter to train"),
+        (["model.connections.knd=mhc"], {}, "did you mean model.connections.kind"),
+        (["model.connections.kind=best"], {}, "best"),
+        ([], {"data__seq_len": 33}, "more than the 32 positions"),
+        ([], {"model__name": "/no/such/folder"}, "cannot load model.name=/no/such/folder"),
+    ],
+)
+def test_a_model_that_cannot_be_trained_is_refused_before_any_folder(tmp_path, llama, words, changes, message):
+    if isinstance(words, list):
+        words = pretrained(llama, *(f"++{word}" for word in words))
+    with pytest.raises(UsageError, match=message):
+        job(tmp_path / "run", words=words, **changes)
+    assert not (tmp_path / "run").exists()
+
+
+def test_running_out_of_memory_is_one_line(tmp_path):
+    with pytest.raises(UsageError, match=r"^out of memory, asking for \d+ bytes: lower data.micro_batch_size[^\n]*$"):
+        job(tmp_path / "run", words=custom("Greedy"))
+
+
+def test_a_pretrained_model_starts_from_its_weights_with_its_own_balance_loss(tmp_path):
+    model = tiny("qwen3_moe", router_aux_loss_coef=0.5)
+    model.save_pretrained(tmp_path / "moe")
+    job(tmp_path / "run", words=pretrained(tmp_path / "moe"), trainer__max_steps=1)
+    inputs, targets = first_batch()
+    output = model(inputs, output_router_logits=True)
+    loss = cross_entropy(output.logits, targets)
+    (loss + 0.5 * output.aux_loss).backward()
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+    assert column(tmp_path / "run", "loss") == pytest.approx([loss.item()], rel=1e-5)
+    assert column(tmp_path / "run", "grad_norm") == pytest.approx([norm.item()], rel=1e-4)
+
+
+@pytest.mark.parametrize("family", PACKED_FAMILIES)
+def test_packed_documents_give_a_pretrained_model_the_loss_of_each_alone(family):
+    model, ids = tiny(family, initializer_range=0.5).eval(), torch.randint(257, (1, 9))
+    alone = torch.cat([model(part).logits for part in ids.split([4, 2, 3], 1)], 1)
+    packed = Objective(model, mask_documents=True).cross_entropy(ids, ids, torch.tensor([[0] * 4 + [1] * 2 + [2] * 3]))
+    torch.testing.assert_close(packed, cross_entropy(alone, ids))
+
+
+def test_muon_takes_the_hidden_matrices_of_any_model():
+    def names(model):
+        taken = set(hidden_matrices(model))
+        return [name.removesuffix(".weight") for name, weight in model.named_parameters() if weight in taken]
+
+    assert names(nets.Plain()) == ["blocks.0.0", "blocks.1.0"]
+    assert names(nets.Net(257)) == [
+        "layers.0.branch",
+        "layers.1.branch.experts.gate_up",
+        "layers.1.branch.experts.down",
+    ]
+    ends = [name.rpartition(".")[2] for name in names(tiny("qwen3_moe"))]
+    assert ends == ["q_proj", "k_proj", "v_proj", "o_proj", "gate_up_proj", "down_proj"]
+
+
+class CountCalls(jobs.Callback):
+    """Counts the training passes through the first RMSNorm or Linear of the model's blocks."""
+
+    calls = 0
+
+    def on_train_start(self, trainer, module):
+        inner = (m for name, m in module.model.named_modules() if name.endswith(("0.branch.norm", ".0.0", "q_proj")))
+        next(inner).register_forward_pre_hook(self.count)
+
+    def count(self, layer, _):
+        self.calls += layer.training
+
+
+@pytest.mark.parametrize("kind", ["reference", "custom", "pretrained"])
+def test_checkpoint_blocks_runs_each_block_again_and_changes_nothing(tmp_path, llama, kind):
+    words = {"reference": (), "custom": custom("Plain"), "pretrained": pretrained(llama, "model.connections.kind=mhc")}
+    counters = {on: CountCalls() for on in (False, True)}
+    for on, counter in counters.items():
+        job(tmp_path / str(on), counter, words=words[kind], checkpoint_blocks=on, trainer__max_steps=2)
+    assert (counters[False].calls, counters[True].calls) == (2, 4)
+    torch.testing.assert_close(tensors(tmp_path / "True"), tensors(tmp_path / "False"), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiled_blocks_train_as_eager_ones(tmp_path, monkeypatch, backend):
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    graphs, compile_ = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=counting, fullgraph=True))
+    changes = {"model__quant": "none", "optim__eps": 1e-3, "trainer__max_steps": 3, "health__every": 0}
+    torch.compiler.reset()
+    job(tmp_path / "compiled", compile=True, checkpoint_blocks=True, sample__tokens=2, **changes)
+    job(tmp_path / "eager", **changes)
+    assert len(graphs) == 4, "attention and MoE, for training and for validation, shared by both layers"
+    torch.testing.assert_close(tensors(tmp_path / "compiled"), tensors(tmp_path / "eager"), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_flops_and_active_parameters_are_those_of_a_dense_model_of_the_active_width(tied):
+    shape = {"vocab_size": 260, "dim": 16, "layers": 1, "heads": 2, "kv_heads": 1, "connection": "residual"}
+    model = Transformer(**shape, num_experts=4, top_k=2, hidden_dim=8, tie_embeddings=tied)
+    dense = tiny("llama", tie_word_embeddings=tied, attn_implementation="eager")
+    with FlopCounterMode(display=False) as counter:
+        dense(torch.zeros(1, 8, dtype=torch.int64), position_ids=torch.arange(8)[None]).logits.sum().backward()
+    router = 4 * 16
+    assert active_parameters(model) == dense.num_parameters() + router
+    assert flops_per_token(dense, 8) == pytest.approx(counter.get_total_flops() / 8, rel=1e-3)
+    assert flops_per_token(model, 8) == flops_per_token(dense, 8) + 6 * router
+    moe = tiny("qwen3_moe", tie_word_embeddings=tied)
+    assert flops_per_token(moe, 8) == flops_per_token(model, 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["custom", "pretrained"])
+def test_two_ranks_train_any_model_as_one_does(tmp_path, kind):
+    tiny("llama", tie_word_embeddings=True).save_pretrained(tmp_path / "llama")
+    words = custom("OwnLoss") if kind == "custom" else pretrained(tmp_path / "llama", "model.connections.kind=mhc")
+    changes = {"words": words, "optim": "muon", "optim__eps": 1e-3, "trainer__max_steps": 3, "checkpoint_blocks": True}
+    changes |= {"logger": {"_target_": "lightning.pytorch.loggers.CSVLogger"}, "sample__tokens": 2}
+    job(tmp_path / "one", **changes)
+    job(tmp_path / "two", trainer__devices=2, parallel__experts=2 if kind == "custom" else 1, **changes)
+    torch.testing.assert_close(tensors(tmp_path / "two"), tensors(tmp_path / "one"), rtol=0, atol=2e-5)
+    assert column(tmp_path / "two", "val_loss") == pytest.approx(column(tmp_path / "one", "val_loss"), rel=1e-5)
+    assert len(list(tmp_path.glob("two/lightning_logs/*/metrics.csv"))) == 1

@@ -1,0 +1,52 @@
+"""metrics.csv, saved again by other programs."""
+
+import csv
+
+import pytest
+
+from mhc.diagnostics.metrics_file import MetricsFile
+
+COLUMNS = ["step", "loss", "val_loss"]
+KEPT = [{"step": "1", "loss": "5.5", "val_loss": ""}, {"step": "2", "loss": "4e-05", "val_loss": "3.25"}]
+NEW = {"step": "3", "loss": "2", "val_loss": ""}
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("step,loss,val_loss\n1,5.5,\n2,4e-05,3.25\n3,9,\n1", "utf-8"),
+        ("step;loss;val_loss\r\n1;5,5;\r\n2;4e-05;3,25", "utf-8-sig"),
+        ("step\tloss\tval_loss\n1\t5.5\n2\t4e-05\t3.25\n", "utf-16"),
+        ('"Val_Loss","Step","Loss"\r"","1.0","5.5"\r"3.25","2.0","4e-05"\r', "utf-8"),
+        ("sep=;\nstep;loss;val_loss;\n;;;\n1;5.5;;\n\n2;4e-05;3.25;\n", "utf-8"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_the_rows_are_kept(tmp_path, text, encoding):
+    path = tmp_path / "metrics.csv"
+    path.write_bytes(text.encode(encoding))
+    file = MetricsFile(path, 2, COLUMNS)
+    file.add({"step": 3, "loss": 2.0})
+    file.write()
+    assert rows(path) == [*KEPT, NEW]
+
+
+def test_a_column_that_is_added_during_the_run_is_kept(tmp_path):
+    file = MetricsFile(path := tmp_path / "metrics.csv", 0, COLUMNS)
+    path.write_bytes('remark,step,loss,val_loss\n"d\xe9j\xe0, vu",1,5.5,\n'.encode("cp1252"))
+    file.add({"step": 2, "loss": 2.0})
+    file.write()
+    file.amend({"step": 2, "val_loss": 1.5})
+    assert path.read_text("cp1252") == 'step,loss,val_loss,remark\n1,5.5,,"d\xe9j\xe0, vu"\n2,2,1.5,\n'
+
+
+@pytest.mark.parametrize("text", ["step,loss\n1,5.5\nmean,5.5\n", "Schritt,Verlust\n1,5.5\n"])
+def test_what_is_not_understood_is_kept_in_a_copy(tmp_path, text):
+    (tmp_path / "metrics.csv").write_text(text)
+    with pytest.warns(UserWarning, match="is no step's row"):
+        MetricsFile(tmp_path / "metrics.csv", 1, COLUMNS)
+    assert [path.read_text() for path in tmp_path.glob("metrics.csv.kept-*")] == [text]
