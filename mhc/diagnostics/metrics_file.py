@@ -15,6 +15,7 @@ from pathlib import Path
 from mhc.files import written_whole
 
 Cells = dict[str, str]
+STEP_COLUMNS = ("step", "tokens", "seconds", "loss", "val_loss", "grad_norm", "lr", "tokens_per_s", "peak_memory_mb")
 DELIMITERS = ",;\t"
 
 

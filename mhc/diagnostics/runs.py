@@ -1,6 +1,5 @@
 """Reading run folders, whether they are finished, stopped, resumed or still being written."""
 
-import csv
 import json
 import math
 import os
@@ -13,6 +12,7 @@ import numpy as np
 import yaml
 
 from mhc.diagnostics.log import HEALTH_FILE, read_readings
+from mhc.diagnostics.metrics_file import STEP_COLUMNS, read_table
 from mhc.errors import UsageError
 
 Row = dict[str, float]
@@ -122,15 +122,18 @@ def _read_mapping(path: Path, parse: Any) -> dict[str, Any]:
 
 
 def _read_rows(path: Path) -> list[Row]:
-    text = path.read_text("utf-8", "replace") if path.exists() else ""
+    table = read_table(path, STEP_COLUMNS)
     rows: list[Row] = []
-    reader = csv.DictReader(text.split("\n")[:-1])  # Without its newline, the last line is cut short.
-    for cells in reader:
-        try:
-            row = {key: float(cell) for key, cell in cells.items() if cell}
-            step = int(row["step"])
-        except (ValueError, TypeError, KeyError, OverflowError) as error:
-            raise UsageError(f"line {reader.line_num} of {path} is not a step's numbers: remove it") from error
+    for cells in table.rows if table.terminated else table.rows[:-1]:  # A last line with no end is cut short.
+        row, step = {}, int(cells["step"])
+        for key, cell in cells.items():
+            try:
+                row |= {key: float(cell)} if cell else {}
+            except ValueError as error:
+                if key in STEP_COLUMNS:  # A column that the user has added may hold anything.
+                    raise UsageError(
+                        f"step {step} of {path} has {cell!r} as its {key}: fix or remove that row"
+                    ) from error
         while rows and rows[-1]["step"] >= step:  # The run went back, and took these steps again.
             rows.pop()
         rows.append(row)

@@ -1,6 +1,7 @@
 """The Hydra program behind `python train.py` and `mhc train`."""
 
 import argparse
+import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -79,6 +80,8 @@ def _settings(config: DictConfig, sweep: Sweep, arguments: Sequence[str]) -> Con
     except MissingMandatoryValue as error:
         raise UsageError(f"this experiment needs {error.full_key}: add {error.full_key}=...") from error
     except OmegaConfBaseException as error:
+        if missing := re.search(r"Missing mandatory value: (\S+)", str(error)):  # Another setting refers to it.
+            raise UsageError(f"this experiment needs {missing[1]}: add {missing[1]}=...") from error
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     if in_sweep and folder.name == str(job.job.num):
         folder = sweep.folder(settings, folder, _swept_keys(arguments, job.sweeper.get("params") or {}))

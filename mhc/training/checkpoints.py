@@ -109,7 +109,7 @@ class Checkpoints(Callback):
 
     def _start_write(self, trainer: Trainer, step: int) -> None:
         sections = state.live_tensors(self.module.model, trainer.optimizers[0])
-        if bad := [name for name in ranks.gather(state.first_non_finite(sections)) if name]:
+        if bad := [name for name in ranks.gather(state.first_non_finite(sections, self.module.model)) if name]:
             raise ranks.RunStopped(
                 f"{bad[0]} is not finite after step {step}, so that step was not saved. Try a lower optim.lr"
             )

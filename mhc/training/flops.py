@@ -1,6 +1,7 @@
 """How much of a model a token uses, what that costs, and what a device could do."""
 
 import functools
+import re
 import time
 from typing import Any
 
@@ -9,6 +10,9 @@ from torch import Tensor, nn
 
 from mhc.models import Transformer
 from mhc.nn import MoE
+
+# Lightning looks a GPU up by a part of its name, and would take an L40S for an L4 or an A4000 for an A40.
+LISTED_GPUS = r"\b(H200|H100|A100|A40|A10G|A6000|L4|T4|V100S?|GeForce RTX)\b"
 
 
 def active_parameters(model: nn.Module) -> int:
@@ -41,7 +45,7 @@ def flops_per_token(model: nn.Module, seq_len: int) -> float:
 def peak_flops(device: torch.device, precision: str) -> float | None:
     """One device's FLOP/s: a GPU's by its data sheet, and the CPU's by a matmul on this process's threads."""
     dtype = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}.get(precision.split("-")[0])
-    if device.type == "cuda":
+    if device.type == "cuda" and re.search(LISTED_GPUS, torch.cuda.get_device_name(device)):
         from lightning.fabric.utilities.throughput import get_available_flops
 
         return get_available_flops(device, dtype or torch.float32)

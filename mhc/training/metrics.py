@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, Trainer
 from tqdm import tqdm
 
 from mhc.diagnostics.health import SUMMARY
-from mhc.diagnostics.metrics_file import MetricsFile
+from mhc.diagnostics.metrics_file import STEP_COLUMNS, MetricsFile
 from mhc.training import private, ranks
 from mhc.training.data import TextData
 from mhc.training.flops import active_parameters, flops_per_token, peak_flops
@@ -18,7 +18,6 @@ from mhc.training.folder import RunFolder
 from mhc.training.hardware import peak_memory_mb
 from mhc.training.module import LanguageModel
 
-STEP_COLUMNS = ("step", "tokens", "seconds", "loss", "val_loss", "grad_norm", "lr", "tokens_per_s", "peak_memory_mb")
 COLUMNS = (*STEP_COLUMNS, *SUMMARY, "flops_per_s", "mfu")
 WRITE_EVERY_SECONDS = 2.0
 

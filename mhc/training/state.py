@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from mhc.errors import UsageError
 from mhc.formats.checkpoint import Checkpoint, StoredTensor
+from mhc.nn import Router
 from mhc.training import ranks
 
 Sections = dict[str, dict[str, Tensor]]
@@ -34,9 +35,13 @@ def live_tensors(model: nn.Module, optimizer: Optimizer) -> Sections:
     return {"state_dict": weights, "optimizer": state}
 
 
-def first_non_finite(sections: Sections) -> str | None:
-    """The name of a tensor that has a NaN or an infinity on this rank."""
-    named = (item for tensors in sections.values() for item in tensors.items())
+def first_non_finite(sections: Sections, model: nn.Module) -> str | None:
+    """The name of a trained tensor that has a NaN or an infinity on this rank. A user's mask may hold either."""
+    routers = {name for name, module in model.named_modules() if isinstance(module, Router)}
+    buffers = {
+        name for name, _ in model.named_buffers(remove_duplicate=False) if name.rpartition(".")[0] not in routers
+    }
+    named = (item for tensors in sections.values() for item in tensors.items() if item[0] not in buffers)
     return next((name for name, tensor in named if not local_part(tensor).isfinite().all()), None)
 
 

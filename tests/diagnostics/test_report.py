@@ -136,7 +136,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path, monkeypatch):
         ("run", "run/metrics.csv", {}, "ends in .html"),
         ("run", "old.html", {"config.yaml": "a: ["}, "config.yaml is damaged"),
         ("run", "old.html", {"summary.json": "{"}, "summary.json is damaged"),
-        ("run", "old.html", {"metrics.csv": "step,loss\n1,oops\n"}, "line 2 of"),
+        ("run", "old.html", {"metrics.csv": "step,loss\n1,oops\n"}, "has 'oops' as its loss"),
     ],
 )
 def test_a_mistake_is_named_and_an_older_report_stays(tmp_path, capsys, run, out, damage, message):

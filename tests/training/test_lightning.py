@@ -165,7 +165,7 @@ class Mine(LightningModule):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.moe = mhc.MoE(8, 8, 4, 2, quant="none", losses=[{"name": "balance", "weight": 1.0}])
+        self.moe = mhc.MoE(8, 8, 4, 2, quant="none", balancer="loss-free", losses=[{"name": "balance", "weight": 1.0}])
 
     def training_step(self, x):
         return F.mse_loss(self.moe(x).float(), x)
@@ -186,7 +186,7 @@ def fit(module, batches, callback, **options):
 
 @pytest.mark.parametrize("scale", [None, 64.0])
 def test_balancing_equals_a_plain_loop_with_accumulation(scale):
-    batches, ours, plain = list(torch.randn(4, 2, 16, 8)), Mine(), Mine()
+    batches, ours, plain = list(torch.randn(6, 2, 16, 8)), Mine(), Mine()
     plugins = [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", scale))] if scale else []
     fit(ours, batches, Balancing(), accumulate_grad_batches=2, plugins=plugins)
     optimizer = plain.configure_optimizers()

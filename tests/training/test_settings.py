@@ -124,7 +124,7 @@ def on_meta(*overrides):
 
 @pytest.mark.parametrize("path", PRESETS, ids=lambda path: f"{path.parent.name}={path.stem}")
 def test_every_preset_passes_the_checks(path):
-    overrides = (f"{path.parent.name}={path.stem}", "data.path=corpus.txt")
+    overrides = (f"{path.parent.name}={path.stem}", "data.path=corpus.txt", "init_from=run")
     check_settings(jobs.composed(*overrides))
     assert on_meta(*overrides).config["connection"] == "mhc"
 

@@ -14,6 +14,7 @@ import torch
 
 import mhc
 from benchmarks import kills
+from mhc.diagnostics.runs import find_runs
 from mhc.training.ranks import Interrupted, RunStopped
 from tests.training import jobs
 from tests.training.jobs import During, assert_identical, column, crash, job, saved_step, tensors, terminate
@@ -118,7 +119,7 @@ def test_a_run_folder_is_never_overwritten(finished, unbroken, tmp_path):
 
 def test_a_resume_names_every_setting_that_differs(finished, capsys):
     job(finished, resume="auto", health__every=7, data__text_field="body", optim__schedule="cosine", **MUON)
-    assert [line.strip() for line in capsys.readouterr().out.splitlines() if "note" in line] == [
+    assert [line.strip() for line in capsys.readouterr().out.splitlines() if "note" in line][1:] == [  # after data.path
         "note: data.text_field was text and is now body",
         "note: health.every was 50 and is now 7",
     ]
@@ -162,6 +163,7 @@ def test_rows_that_a_spreadsheet_saved_outlive_a_resume(finished, unbroken):
     job(finished, resume="auto", trainer__max_steps=7, **MUON)
     assert column(finished, "loss")[:-1] == column(unbroken, "loss")
     assert [row["note"] for row in jobs.rows(finished)] == ["note"] * 6 + [""]
+    assert find_runs([finished])[0].series("loss")[1].tolist() == column(finished, "loss")
 
 
 def test_a_folder_in_use_is_refused(run, unbroken):
