@@ -77,7 +77,7 @@ class Loggers(Callback):
             try:
                 logger = self.loggers[key] = instantiate(settings)
                 if not (kind is MLFlowLogger and key in earlier):  # MLflow refuses a parameter that has changed.
-                    logger.log_hyperparams(dict(flatten(self.config)))
+                    logger.log_hyperparams(dict(flatten(self.config | {"logger": {}})))  # Those may hold a password.
             except Exception as error:  # Each service has its own kinds: no login, no server, no such run.
                 raise UsageError(f"{key} cannot start: {error}") from error
             if kind in ID_KEYWORDS:
