@@ -61,7 +61,10 @@ def pack_states(stateful: Iterable[Callback]) -> dict[str, bytes]:
     packed = {}
     for callback in stateful:
         if state := callback.state_dict():
-            torch.save(state, buffer := io.BytesIO())
+            try:
+                torch.save(state, buffer := io.BytesIO())
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise UsageError(f"the state_dict of {callback.state_key} cannot be saved: {error}") from error
             packed[callback.state_key] = buffer.getvalue()
     return packed
 

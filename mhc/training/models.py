@@ -47,7 +47,8 @@ def build_model(config: Config, model_config: dict[str, Any]) -> nn.Module:
     """The model with its first weights. Built in fp32 on the CPU, they are the same for any devices and precision."""
     torch.manual_seed(config["seed"])
     if model_kind(config) != PRETRAINED:
-        return construct(model_config).train()
+        with _in_the_settings():
+            return construct(model_config).train()
     with _from_the_hub(config["model"]["name"]) as (transformers, name):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
     return retrofit(model, model_config).train()
@@ -58,7 +59,7 @@ def outline(model_config: dict[str, Any]) -> nn.Module | None:
     try:
         with _in_the_settings(), torch.device("meta"):
             return construct(model_config)
-    except RuntimeError:
+    except (RuntimeError, UsageError):  # If the settings are at fault, building it for real will say so.
         if TARGET in model_config:
             return None
         raise

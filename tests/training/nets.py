@@ -41,6 +41,7 @@ class Plain(nn.Module):
         self.embedding = nn.Embedding(257, 8)
         self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), activation or nn.ReLU()) for _ in range(2))
         self.head = nn.Linear(8, ids)
+        self.sizes = torch.arange(2).numpy()  # This cannot be built on the meta device.
         self.register_buffer("causal", torch.full((8, 8), -torch.inf).triu(1))
 
     def forward(self, ids):

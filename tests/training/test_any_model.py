@@ -143,7 +143,7 @@ def test_a_saved_transformers_config_chooses_no_kernel():
         (custom("Plain", "+model.ids=100"), {}, r"must give logits \[1, 8, 257\].*not \[1, 8, 100\]"),
         (custom("Recorder"), {}, "must give a torch.nn.Module"),
         (custom("Net"), {"data__mask_documents": True}, "Net.forward to take the keyword document_ids"),
-        (custom("Plain"), {"trainer__devices": 2, "parallel__experts": 2}, "this model has none"),
+        ([], {"trainer__devices": 2, "parallel__experts": 2}, "this model has none"),
         (("model=custom", "model._target_=torch.nn.ReLU"), {}, "no parameter to train"),
         (["model.connections.knd=mhc"], {}, "did you mean model.connections.kind"),
         (["model.connections.kind=best"], {}, "best"),
