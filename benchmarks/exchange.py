@@ -75,7 +75,7 @@ class PerSlotExperts(torch.nn.Module):
         ids = torch.arange(len(down), device=x.device).repeat(ranks).repeat_interleave(counts, output_size=len(rows))
         rows = mhc.ops.routed_swiglu(rows, ids[:, None], rows.new_ones(len(rows), 1), gate_up, down)
         rows = AllToAll.apply(rows, received, sent)
-        return mhc.ops.combine(rows, out.dest, weights)
+        return mhc.ops.combine(rows, out.dest, weights, check_dest=False)
 
 
 def build(name, dim, hidden, experts, top_k):
@@ -84,7 +84,7 @@ def build(name, dim, hidden, experts, top_k):
     layer = mhc.MoE(dim, hidden, experts, top_k, quant=quant).bfloat16()
     shard_model(layer, dist.get_world_size(), quantize_all=everywhere)
     if name == PER_SLOT:
-        layer.experts = PerSlotExperts(layer.experts)
+        layer.experts, layer.dispatcher = PerSlotExperts(layer.experts), mhc.nn.Dispatcher()
     return layer
 
 
@@ -98,12 +98,13 @@ def inputs(layer, tokens):
 def count(layer, tokens):
     """Rows and bytes sent for each token, forward and backward, as a mean over the ranks."""
     x, grad = inputs(layer, tokens)
-    chosen = []
-    with layer.experts.register_forward_pre_hook(lambda _, arguments: chosen.extend(arguments[1:])), torch.no_grad():
+    routings = []
+    with layer.router.register_forward_hook(lambda *call: routings.append(call[-1])), torch.no_grad():
         layer(x)
+    (routing,) = routings
     # The experts alone: the router's weights travel in the same way for every exchange.
     with Traffic() as traffic:
-        layer.experts(x, chosen[0], chosen[1].requires_grad_()).backward(grad)
+        layer.experts(x, routing.expert_idx, routing.weights.detach().requires_grad_()).backward(grad)
     first_rows = traffic.calls[1][0]  # The counts go before them.
     totals = torch.tensor([first_rows, sum(size for _, size in traffic.calls)], device=x.device)
     dist.all_reduce(totals)

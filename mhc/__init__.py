@@ -6,17 +6,19 @@ from typing import Any
 from mhc import _autoload  # noqa: F401 (it must come before anything that imports torch)
 
 # isort: split
-from mhc import backends, models, nn, ops
+from mhc import backends, models, nn, ops, reference
 from mhc.backends import use_backend
 from mhc.nn import (
     HyperConnection,
     HyperSequential,
     MoE,
     ReduceStreams,
+    SinglePassSequential,
     aux_loss,
     discard_balance,
     expand_streams,
     param_groups,
+    set_balance_group,
     update_balance,
 )
 
@@ -27,6 +29,7 @@ __all__ = [
     "HyperSequential",
     "MoE",
     "ReduceStreams",
+    "SinglePassSequential",
     "aux_loss",
     "backends",
     "discard_balance",
@@ -36,6 +39,8 @@ __all__ = [
     "nn",
     "ops",
     "param_groups",
+    "reference",
+    "set_balance_group",
     "update_balance",
     "use_backend",
 ]

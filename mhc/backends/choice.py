@@ -3,11 +3,15 @@
 import functools
 import importlib
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+import torch
+
+from mhc import private
 from mhc.backends import portable, selfcheck
 from mhc.backends.interface import Call, UnavailableError, UnsupportedError
 from mhc.errors import UsageError
@@ -15,8 +19,14 @@ from mhc.errors import UsageError
 NAMES = ("auto", "portable", "cpu", "triton", "npu")
 BY_DEVICE = {"cpu": "cpu", "cuda": "triton", "npu": "npu"}
 
-# Process-wide rather than per thread: autograd recomputes checkpointed blocks in its own threads.
-_named: str | None = None
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name: str | None = None
+
+
+_choice = _Choice()
+_open_blocks: list[str] = []  # of all threads
 _used: dict[str, str] = {}
 _faults: dict[tuple[str, Call], str | None] = {}
 _warned: set[str] = set()
@@ -24,18 +34,23 @@ _warned: set[str] = set()
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Within the block, this back end runs every op that it implements, or raises."""
-    global _named
-    previous, _named = _named, _known(name, "back end")
+    """Within the block, and in this thread, this back end runs every op that it implements, or raises."""
+    previous, _choice.name = _choice.name, _known(name, "back end")
+    _open_blocks.append(name)
     try:
         yield
     finally:
-        _named = previous
+        _choice.name = previous
+        _open_blocks.remove(name)
 
 
 def requested() -> str:
     """The name given to `use_backend`, else `MHC_BACKEND`, else "auto"."""
-    return _named or _known(os.environ.get("MHC_BACKEND") or "auto", "MHC_BACKEND")
+    name = _choice.name
+    # An accelerator's checkpointed blocks are recomputed in a thread of autograd's, which Python did not start.
+    if name is None and private.recomputing() and threading.current_thread().name.startswith("Dummy"):
+        name = next(reversed(_open_blocks), None)
+    return name or _known(os.environ.get("MHC_BACKEND") or "auto", "MHC_BACKEND")
 
 
 def used() -> dict[str, str]:
@@ -52,6 +67,12 @@ def choose(request: str, call: Call) -> ModuleType:
     name = _automatic(call) if request == "auto" else _by_name(request, call)
     _used[call.op] = name
     return module(name)
+
+
+def offers(request: str, device: torch.device, op: str) -> bool:
+    """Whether the back end that is asked for has a kernel for this op at all."""
+    name = BY_DEVICE.get(device.type, "portable") if request == "auto" else request
+    return name != "portable" and op in module(name).OPS
 
 
 @functools.cache

@@ -80,9 +80,12 @@ class Bins(NamedTuple):
     start: int
     end: int
     capacity: int | None = None
+    kept: int | None = None  # how many slots have an expert in the range, if the caller knows
 
     def rows(self, slots: int) -> int:
-        return slots if self.capacity is None else (self.end - self.start) * self.capacity
+        if self.capacity is not None:
+            return (self.end - self.start) * self.capacity
+        return slots if self.kept is None else self.kept
 
 
 class Plan(NamedTuple):

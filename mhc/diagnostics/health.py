@@ -28,6 +28,8 @@ SUMMARY: dict[str, Callable[[Sequence[float]], Any]] = {
     "quant_error": np.max,
     "quant_clipped": np.max,
     "quant_zeroed": np.max,
+    "down_quant_error": np.max,
+    "down_quant_zeroed": np.max,
 }
 
 

@@ -76,7 +76,7 @@ def router_totals(routing: Routing, real: Tensor) -> Totals:
 
 
 def quant_totals(x: Tensor, quant: str, real: Tensor) -> Totals:
-    """x [T, dim] is what the experts were given."""
+    """x [T, dim] is what goes into a quantised dispatch or matmul."""
     x = x.to(compute_dtype(x.dtype))
     codes, scales = quantize(x, quant)
     size = codes.to(x.dtype).abs()
@@ -100,12 +100,13 @@ def expert_metrics(totals: Totals) -> dict[str, Any]:
         "dropped_tokens": totals["dropped_tokens"] / tokens,
         "router_entropy": totals["entropy"] / tokens,
     }
-    if totals.get("values", 0) > 0:
-        metrics |= {
-            "quant_error": (totals["noise"] / totals["signal"].clamp(min=math.ulp(0))).sqrt(),
-            "quant_clipped": totals["clipped"] / totals["values"],
-            "quant_zeroed": totals["zeroed"] / totals["values"],
-        }
+    for at in ("", "down_"):  # The dispatched tokens, and the input of the experts' down matmul.
+        if totals.get(f"{at}values", 0) > 0:
+            metrics |= {
+                f"{at}quant_error": (totals[f"{at}noise"] / totals[f"{at}signal"].clamp(min=math.ulp(0))).sqrt(),
+                f"{at}quant_clipped": totals[f"{at}clipped"] / totals[f"{at}values"],
+                f"{at}quant_zeroed": totals[f"{at}zeroed"] / totals[f"{at}values"],
+            }
     return {key: value.tolist() for key, value in metrics.items()}
 
 

@@ -1,7 +1,6 @@
 """Watching the connections and routers of any model."""
 
 import math
-import sys
 import warnings
 import weakref
 from collections import Counter
@@ -13,17 +12,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
+from mhc import ops, private
 from mhc.diagnostics import measures
 from mhc.diagnostics.health import Health
 from mhc.diagnostics.measures import Totals
 from mhc.errors import UsageError
-from mhc.nn import HyperConnection, MoE, Router, Routing
-from mhc.nn.recomputation import recomputing
+from mhc.nn import Experts, HyperConnection, HyperSequential, MoE, Router, Routing
+from mhc.nn.dispatcher import Rows
+from mhc.nn.experts import sorted_rows
 from mhc.ops import checks
 from mhc.ops.library import autocast_dtype, full_precision
 from mhc.ops.streams import ReadState, by_token
+from mhc.private import recomputing
 
 Layers = dict[tuple[str, str], Totals]  # keyed by "connections" or "experts", and the module's name
 
@@ -61,7 +62,7 @@ class HealthMonitor:
         self._mask, self._watching = mask, True
         try:
             with ExitStack() as stack:
-                if "torch._dynamo" in sys.modules:  # Code that was compiled earlier would pass the hooks by.
+                if private.compiler_loaded():  # Code that was compiled earlier would skip the hooks.
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
                 for handle in self._hooks():
                     stack.enter_context(handle)
@@ -83,36 +84,44 @@ class HealthMonitor:
 
     def _hooks(self) -> Iterator[Any]:
         yield self.model.register_forward_pre_hook(self._start_product)
-        owners: dict[nn.Module, str] = {}
+        layers: dict[nn.Module, tuple[str, str]] = {}
+        stacked: set[nn.Module] = set()
         for name, module in self.model.named_modules():
-            name = name.replace("_orig_mod.", "").replace("._checkpoint_wrapped_module", "") or "model"
-            if isinstance(module, HyperConnection):
-                yield module.register_observer(partial(self._on_read, name))
+            name = private.unwrapped_name(name) or "model"
+            if isinstance(module, HyperSequential):  # Hooks on its connections would stop it fusing and replaying.
+                stacked.update(module)
                 yield module.register_forward_hook(self._on_written)
+            elif isinstance(module, HyperConnection):
+                yield module.register_observer(partial(self._on_read, name, module in stacked))
+                if module not in stacked:
+                    yield module.register_forward_hook(self._on_written)
             elif isinstance(module, MoE):
-                owners[module.router] = name
-                yield module.experts.register_forward_hook(partial(self._on_experts, name))
+                layers[module.router] = name, module.quant
+                if isinstance(module.experts, Experts) and module.experts.expert_quant != "none":
+                    yield module.experts.register_forward_hook(partial(self._on_experts, name), prepend=True)
             elif isinstance(module, Router):
-                yield module.register_forward_hook(partial(self._on_routing, owners.get(module, name)))
+                yield module.register_forward_hook(partial(self._on_routing, *layers.get(module, (name, "none"))))
 
     def _start_product(self, *_: Any) -> None:
         self._product: Tensor | None = None
         self._factors: Counter[str] = Counter()
         self._written: Callable[[], Tensor | None] = lambda: None
+        self._within_stack = False
 
-    def _on_written(self, connection: nn.Module, inputs: Any, streams: Tensor) -> None:
+    def _on_written(self, module: nn.Module, inputs: Any, streams: Tensor) -> None:
         if not recomputing():
-            self._written = weakref.ref(streams)
+            self._written, self._within_stack = weakref.ref(streams), False
 
-    def _on_read(self, name: str, connection: HyperConnection, state: ReadState) -> None:
+    def _on_read(self, name: str, stacked: bool, connection: HyperConnection, state: ReadState) -> None:
         with _aside(state.x.device):
             h_res = by_token(state.res, 2).mT
             # A connection that comes again starts another pass, unless the model is looping over its layers.
-            again = name in self._factors and state.x is not self._written()
+            again = name in self._factors and not self._within_stack and state.x is not self._written()
             if again or self._product is None or self._product.shape != h_res.shape:
                 self._start_product()
             self._product = h_res if self._product is None else h_res @ self._product.to(h_res)
             self._factors[name] += 1
+            self._within_stack = stacked
             if self._factors[name] > 1:
                 name = f"{name}#{self._factors[name]}"
             if connection.kind == "mhc":
@@ -121,21 +130,32 @@ class HealthMonitor:
             totals = measures.connection_totals(by_token(state.x, 2), h_res, self._product, real)
             measures.add(self._layers.setdefault(("connections", name), {}), totals)
 
-    def _on_routing(self, name: str, router: nn.Module, inputs: Any, routing: Routing) -> None:
-        if not recomputing():
-            with _aside(routing.real.device):
-                real = routing.real.flatten()
-                totals = measures.router_totals(routing, real & self._real(name, real.shape, real.device))
-                measures.add(self._layers.setdefault(("experts", name), {}), totals)
+    def _on_routing(self, name: str, quant: str, router: nn.Module, inputs: Any, routing: Routing) -> None:
+        if recomputing():
+            return
+        device = routing.real.device
+        dtype = autocast_dtype(device)  # The tokens are cast, and then quantised.
+        with _aside(device):
+            real = routing.real.flatten() & self._real(name, routing.real.flatten().shape, device)
+            totals = measures.router_totals(routing, real)
+            if quant != "none":
+                x = by_token(inputs[0], 1) if inputs[0].ndim > 1 else inputs[0][None]
+                totals |= measures.quant_totals(x.to(dtype or x.dtype), quant, (routing.expert_idx >= 0).any(-1) & real)
+            measures.add(self._layers.setdefault(("experts", name), {}), totals)
 
-    def _on_experts(self, name: str, experts: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if experts.quant != "none" and not recomputing():
-            x, expert_idx = inputs[:2]
-            dtype = autocast_dtype(x.device) or x.dtype  # The experts cast, and then quantise.
-            with _aside(x.device):
-                sent = (expert_idx >= 0).any(-1) & self._real(name, x.shape[:1], x.device)
-                totals = measures.quant_totals(x.to(dtype), experts.quant, sent)
-                measures.add(self._layers.setdefault(("experts", name), {}), totals)
+    def _on_experts(self, name: str, experts: Experts, inputs: tuple[Any, ...], output: Tensor) -> None:
+        """Outliers at the down matmul's input are what quantised experts fail on, so it is computed once more."""
+        if recomputing():
+            return
+        with _aside(output.device):
+            rows = Rows(inputs[0].to(output.dtype), *inputs[1:])
+            if rows.received is None:
+                real = self._real(name, rows.x.shape[:1], output.device)
+                rows = rows._replace(expert_idx=torch.where(real[:, None], rows.expert_idx, -1))
+            sent = sorted_rows(rows, len(experts.gate_up), experts.quant)
+            pre = ops.grouped_linear(sent.rows, experts.gate_up.to(output.dtype), sent.counts)
+            totals = measures.quant_totals(ops.swiglu(pre, experts.limit), experts.expert_quant, sent.order >= 0)
+            measures.add(self._layers.setdefault(("experts", name), {}), {f"down_{k}": v for k, v in totals.items()})
 
     def _real(self, name: str, shape: torch.Size, device: torch.device) -> Tensor:
         """The mask [T] for a layer whose tokens have this shape."""
@@ -180,5 +200,5 @@ class HealthMonitor:
 @contextmanager
 def _aside(device: torch.device) -> Iterator[None]:
     """Compute unseen by autograd, by autocast, and by selective checkpointing, which counts the ops it sees."""
-    with torch.no_grad(), full_precision(device), _disable_current_modes():
+    with torch.no_grad(), full_precision(device), private.unseen_by_modes():
         yield

@@ -1,7 +1,7 @@
 """The ops that the ONNX exporter does not know, in terms of those it does.
 
 The `mhc::` ops decompose to the portable back end's functions, which are traced with the model. Three steps are
-written in ONNX directly: a stable sort, the product of each row with its own expert's matrix, and Sinkhorn's rounds,
+written in ONNX directly: a stable sort, the matmul of each row with its own expert's matrix, and Sinkhorn's rounds,
 whose tracing would double the time that an export takes.
 """
 
@@ -18,26 +18,27 @@ from mhc import ops
 from mhc.backends import portable
 from mhc.backends.interface import Mixing
 from mhc.backends.portable.routing import quantize, widen
-from mhc.ops.experts import swiglu_op
-from mhc.ops.routed import routed_op
-from mhc.ops.stochastic import sinkhorn_op
-from mhc.ops.stream_ops import read_op, write_op
 
 
-def _read(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, *settings: Any) -> tuple[Tensor | None, ...]:
-    h, post, res, z, inv_rms = portable.read(x, weight, bias, scale, Mixing(*settings[:4]), sinkhorn_by=ops)
-    return h, post, res, None, z, inv_rms
+def _read(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    (y, last_post, last_pre, last_res), mixing = rest[:4], Mixing(*rest[5:9])
+    inputs = x, y, last_post, last_res, last_pre, weight, bias, scale
+    written, h, pre, post, res, z, inv_rms = portable.write_read(*inputs, mixing, sinkhorn_by=ops)
+    return h, pre, post, res, None, z, inv_rms, written
 
 
-def _routed_swiglu(
-    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, quant: str, limit: float | None, _: str
-) -> tuple[Tensor | None, ...]:
+def _rounded(x: Tensor, quant: str) -> Tensor:
+    return x if quant == "none" else widen(*quantize(x.flatten(0, -2), quant), x.dtype).view_as(x)
+
+
+def _routed_swiglu(x: Tensor, codes: None, scales: None, ids: Tensor, weights: Tensor, *rest: Any) -> tuple[Any, ...]:
     """Rows stay in slot order, as engines sort long vectors badly or not at all."""
-    if quant != "none":
-        x = widen(*quantize(x, quant), x.dtype)
+    gate_up, down, _, quant, expert_quant, limit, _ = rest
+    x = _rounded(_rounded(x, quant), "none" if expert_quant == quant else expert_quant)
+    gate_up, down = _rounded(gate_up, expert_quant), _rounded(down, expert_quant)
     experts, slot = ids.flatten(), torch.arange(ids.numel())
     pre = _by_expert(x.index_select(0, slot // ids.shape[1]), experts, gate_up)
-    rows = _by_expert(portable.swiglu(pre, limit), experts, down)
+    rows = _by_expert(_rounded(portable.swiglu(pre, limit), expert_quant), experts, down)
     dest = torch.where(experts < 0, -1, slot).view_as(ids)
     return portable.combine(rows, dest, weights), None, None, None, None  # The rest is for backward.
 
@@ -81,14 +82,14 @@ def _onnx_stable_sort(values: Any, stable: bool | None = None, dim: int = -1, de
 
 
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    read_op.registered._opoverload: _read,
-    write_op.registered._opoverload: lambda x, y, post, res, *_: portable.write(x, y, post, res),
-    swiglu_op.registered._opoverload: lambda pre, limit, _: portable.swiglu(pre, limit),
-    routed_op.registered._opoverload: _routed_swiglu,
+    torch.ops.mhc.read_streams.default: _read,
+    torch.ops.mhc.write_streams.default: lambda x, y, post, res, *_: portable.write(x, y, post, res),
+    torch.ops.mhc.swiglu.default: lambda pre, limit, _: portable.swiglu(pre, limit),
+    torch.ops.mhc.routed_swiglu.default: _routed_swiglu,
 }
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.mhc_onnx.by_expert.default: _onnx_by_expert,
-    sinkhorn_op.registered._opoverload: _onnx_sinkhorn,
+    torch.ops.mhc.sinkhorn.default: _onnx_sinkhorn,
     torch.ops.aten.sort.stable: _onnx_stable_sort,
 }
 

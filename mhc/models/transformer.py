@@ -1,6 +1,6 @@
 """A decoder-only language model with a connection around each attention and each feed-forward layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,12 +21,12 @@ from mhc.nn import (
     HyperSequential,
     MoE,
     ReduceStreams,
-    Router,
+    SinglePassSequential,
     SwiGLU,
     expand_streams,
     parts,
 )
-from mhc.nn.parts import Balancer, Loss, Selector, Spec
+from mhc.nn.parts import Balancer, Loss, Score, Selector, Spec
 from mhc.ops import checks
 from mhc.ops.cross_entropy import IGNORED
 
@@ -34,6 +34,7 @@ STREAM_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 MOE_KEYWORDS = (
     *("num_experts", "top_k", "hidden_dim", "shared_experts", "quant", "swiglu_limit"),
     *("score", "select", "renormalize", "routed_scale", "losses", "balancer", "capacity_factor", "drop_by"),
+    *("drop_in_eval", "expert_quant", "experts"),
 )
 
 
@@ -45,6 +46,8 @@ class Transformer(nn.Module):
     dense_layers: this many of the first layers have one SwiGLU of `dense_hidden_dim` in place of the MoE.
         By default it is as wide as the experts that one token uses.
     connection: "residual", or a kind of `HyperConnection`. For one seed, all get the same other weights.
+        Or a subclass of your own, or its `{"_target_": ...}`.
+    single_pass: DeepSeek-V4.1's form of the connections; see `SinglePassSequential`.
     recompute: replay the streams in backward instead of keeping them; see `HyperSequential`.
     stream_dtype: "float32", "bfloat16" or "float16"; by default the embedding's.
     learned_reduce: end with DeepSeek-V4's learned head instead of the streams' mean.
@@ -64,7 +67,8 @@ class Transformer(nn.Module):
         tie_embeddings: bool = False,
         dense_layers: int = 0,
         dense_hidden_dim: int | None = None,
-        connection: str = "mhc",
+        connection: Spec | type[HyperConnection] = "mhc",
+        single_pass: bool = False,
         streams: int = 4,
         sinkhorn_iters: int = 20,
         learned_reduce: bool = False,
@@ -75,7 +79,9 @@ class Transformer(nn.Module):
         hidden_dim: int = 128,
         shared_experts: int = 0,
         quant: str = "int8",
-        score: str = "softmax",
+        expert_quant: str = "none",
+        experts: Callable[..., Any] | Spec | None = None,
+        score: Score | Spec = "softmax",
         select: Selector | Spec = "top-k",
         renormalize: bool = True,
         routed_scale: float = 1.0,
@@ -83,6 +89,7 @@ class Transformer(nn.Module):
         balancer: Balancer | Spec | None = "loss-free",
         capacity_factor: float | None = None,
         drop_by: str = "position",
+        drop_in_eval: bool = False,
         swiglu_limit: float | None = None,
         hash_layers: int = 0,
         rope_base: float = 10_000.0,
@@ -91,12 +98,12 @@ class Transformer(nn.Module):
         keywords = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         self.config = _checked(keywords)
-        moe = {name: keywords[name] for name in MOE_KEYWORDS}
 
         self.embedding = nn.Embedding(vocab_size, dim)
         branches: list[nn.Module] = []
         for layer in range(layers):
             branches.append(AttentionBranch(dim, heads, kv_heads, qk_norm))
+            moe = {name: parts.for_one_layer(keywords[name]) for name in MOE_KEYWORDS}
             if layer < dense_layers:
                 branches.append(
                     DenseBranch(dim, dense_hidden_dim or (top_k + shared_experts) * hidden_dim, swiglu_limit)
@@ -109,29 +116,29 @@ class Transformer(nn.Module):
         if connection == "residual":
             self.sublayers, self.reduce = ResidualSequential(map(Residual, branches)), None
         else:
-            options: dict[str, Any] = {
-                "streams": streams,
-                "kind": connection,
-                "sinkhorn_iters": sinkhorn_iters,
-            }
-            connections = (HyperConnection(dim, b, layer_index=i, **options) for i, b in enumerate(branches))
-            self.sublayers = HyperSequential(*connections, recompute=recompute)
-            self.reduce = ReduceStreams(dim, streams, learned_reduce)
+            options: dict[str, Any] = {"streams": streams, "sinkhorn_iters": sinkhorn_iters}
+            connections = (_connection(connection, dim, b, layer_index=i, **options) for i, b in enumerate(branches))
+            stack = SinglePassSequential if single_pass else HyperSequential
+            self.sublayers = stack(*connections, recompute=recompute)
+            self.reduce = None if single_pass else ReduceStreams(dim, streams, learned_reduce)
         self.norm = RMSNorm(dim)
         self.head: nn.Module = TiedHead(self.embedding) if tie_embeddings else Head(dim, vocab_size)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Initialise everything, as after `to_empty`. Matrices that write to the streams shrink with depth."""
+        theirs = [layer.experts for layer in self.modules() if isinstance(layer, MoE) and layer.own_experts]
+        inside = {module for experts in theirs for module in experts.modules()}
         for module in self.modules():
-            if isinstance(module, HyperConnection | ReduceStreams | RMSNorm | Router):
-                module.reset_parameters()
-            elif isinstance(module, nn.Embedding | Linear | Experts | SwiGLU):
+            if isinstance(module, nn.Embedding | Linear | Experts | SwiGLU) and module not in inside:
                 for weight in module.parameters():
                     nn.init.normal_(weight, std=self.config["init_std"])
+            elif hasattr(module, "reset_parameters") and not isinstance(module, MoE | Transformer):
+                module.reset_parameters()  # type: ignore[operator]
+        as_they_chose = {weight for experts in theirs for weight in experts.parameters()}
         with torch.no_grad():
             for name, weight in self.named_parameters():
-                if name.endswith((".out.weight", ".down")):
+                if name.endswith((".out.weight", ".down")) and weight not in as_they_chose:
                     weight.div_((2 * self.config["layers"]) ** 0.5)
 
     def forward(
@@ -219,11 +226,18 @@ class Transformer(nn.Module):
         )
 
 
+def _connection(kind: Any, dim: int, branch: nn.Module, **options: Any) -> HyperConnection:
+    if isinstance(kind, str):
+        return HyperConnection(dim, branch, kind=kind, **options)
+    make, keywords = parts.resolve(kind) if parts.is_target(kind) else (kind, {})
+    return make(dim, branch, **options | keywords)
+
+
 def _checked(keywords: dict[str, Any]) -> dict[str, Any]:
     """The keywords as plain data, after the checks that no layer makes."""
     for name in ("vocab_size", "dim", "layers", "heads", "top_k", "hidden_dim"):
         checks.whole(name, keywords[name])
-    for name in ("recompute", "learned_reduce", "qk_norm", "tie_embeddings"):
+    for name in ("recompute", "learned_reduce", "qk_norm", "tie_embeddings", "single_pass"):
         checks.one_of(name, keywords[name], (True, False))
     for name in ("rope_base", "init_std"):
         checks.number(name, keywords[name])
@@ -235,20 +249,27 @@ def _checked(keywords: dict[str, Any]) -> dict[str, Any]:
     if keywords["heads"] % (keywords["kv_heads"] or 1):
         raise UsageError(f"kv_heads ({keywords['kv_heads']}) must divide heads ({keywords['heads']})")
     checks.whole("shared_experts", keywords["shared_experts"], 0)
-    checks.one_of("connection", keywords["connection"], ("residual", *KINDS))
+    if not (parts.is_target(keywords["connection"]) or isinstance(keywords["connection"], type)):
+        checks.one_of("connection", keywords["connection"], ("residual", *KINDS))
+    if keywords["single_pass"] and (keywords["connection"] == "residual" or keywords["learned_reduce"]):
+        raise UsageError(
+            "single_pass needs streams, and collapses them itself: drop connection=residual and learned_reduce"
+        )
     if keywords["dim"] % (2 * keywords["heads"]):
         raise UsageError(
             f"dim ({keywords['dim']}) must be a multiple of 2 * heads ({keywords['heads']}), for rotary positions"
         )
 
-    dtype, balancer = keywords["stream_dtype"], keywords["balancer"]
+    dtype = keywords["stream_dtype"]
     if dtype is not None:
         dtype = str(dtype).removeprefix("torch.")
         dtype = next((long for long, short in STREAM_DTYPES.items() if dtype == short), dtype)
         checks.one_of("stream_dtype", dtype, STREAM_DTYPES)
     return keywords | {
         "stream_dtype": dtype,
-        "select": parts.describe(parts.build("select", keywords["select"])),
-        "losses": [parts.describe(loss) for loss in parts.build_losses(keywords["losses"])],
-        "balancer": None if balancer is None else parts.describe(parts.build("balancer", balancer)),
+        **{
+            name: parts.recorded(name, keywords[name])
+            for name in ("connection", "experts", "score", "select", "balancer")
+        },
+        "losses": [parts.recorded("losses", loss) for loss in parts.as_list(keywords["losses"])],
     }

@@ -1,16 +1,19 @@
 """The layers."""
 
 from mhc.nn.balancing import BalanceLoss, LossFreeBias, QuantileBias, ZLoss
-from mhc.nn.connection import HyperConnection, HyperSequential
+from mhc.nn.connection import HyperConnection
+from mhc.nn.dispatcher import Dispatcher
 from mhc.nn.experts import Experts, SwiGLU
 from mhc.nn.moe import MoE
 from mhc.nn.router import Router
 from mhc.nn.selection import GroupLimited, HashTable, Routing, TopK
-from mhc.nn.step import aux_loss, discard_balance, param_groups, update_balance
+from mhc.nn.stacks import HyperSequential, SinglePassSequential
+from mhc.nn.step import aux_loss, discard_balance, param_groups, set_balance_group, update_balance
 from mhc.nn.streams import ReduceStreams, expand_streams
 
 __all__ = [
     "BalanceLoss",
+    "Dispatcher",
     "Experts",
     "GroupLimited",
     "HashTable",
@@ -22,6 +25,7 @@ __all__ = [
     "ReduceStreams",
     "Router",
     "Routing",
+    "SinglePassSequential",
     "SwiGLU",
     "TopK",
     "ZLoss",
@@ -29,5 +33,6 @@ __all__ = [
     "discard_balance",
     "expand_streams",
     "param_groups",
+    "set_balance_group",
     "update_balance",
 ]

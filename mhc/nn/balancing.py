@@ -75,10 +75,10 @@ class LossFreeBias:
         return (num_experts,)
 
     def observe(self, routing: Routing, bias: Tensor) -> Tensor:
-        return count_slots(routing.chosen.flatten(), bias.shape[0])
+        return routing.counts
 
     def shift(self, counts: Tensor, top_k: int) -> Tensor:
-        return self.rate * (counts.sum() - counts * len(counts)).sign()
+        return self.rate * (counts.sum() - counts * len(counts)).sign().float()
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class QuantileBias:
         return count_slots(torch.where(counted, index, -1).T, self.bins)
 
     def shift(self, histogram: Tensor, top_k: int) -> Tensor:
-        below = histogram.cumsum(1)
+        below = histogram.cumsum(1).float()  # Integers would be promoted to the default dtype, which may be bf16.
         wanted = below[:, -1:] * (1 - top_k / len(histogram))
         index = (below < wanted).sum(1, keepdim=True)
         inside = histogram.gather(1, index)

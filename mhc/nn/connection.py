@@ -1,28 +1,38 @@
-"""Hyper-connections: several residual streams round a branch.
+"""Hyper-connections: several residual streams around a branch.
 
 Shapes: streams [..., n, dim]; a branch's input and output [..., dim]; pre, post [..., n]; res [..., n, n].
 """
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from mhc import private
 from mhc.backends.interface import Mixing, part_sizes
 from mhc.errors import UsageError
 from mhc.nn.precision import KeepsFloat32, assign, wide_empty
-from mhc.nn.recomputation import recomputing
-from mhc.nn.streams import check_streams
+from mhc.nn.streams import check_streams, weigh_streams
 from mhc.ops import checks
 from mhc.ops import streams as ops
-from mhc.ops.replay import Trail
+from mhc.ops.chain import Chain
 from mhc.ops.streams import ReadState
 
 Observer = Callable[["HyperConnection", ReadState], None]
+
+
+@dataclass
+class Carry:
+    """In the single-pass form, the pre that a connection reads with, and the place for its own."""
+
+    last_pre: Tensor
+    pre: Tensor | None = None
 
 
 class HyperConnection(KeepsFloat32):
@@ -37,6 +47,7 @@ class HyperConnection(KeepsFloat32):
     That is kind "mhc". In "hc" all three are just `scale * z + bias`; in "identity" res is I; in "lite" it
     is a softmax-weighted sum of the permutation matrices. Every kind starts as a plain residual.
     Give consecutive connections consecutive `layer_index`es, so that they start by reading different streams.
+    A subclass may override `coefficients`; the read then runs in plain PyTorch, and the write stays fused.
     """
 
     def __init__(
@@ -73,7 +84,7 @@ class HyperConnection(KeepsFloat32):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Start as a plain residual whose streams can part. This draws no random numbers."""
+        """Start as a plain residual whose streams can diverge. This draws no random numbers."""
         self.weight.zero_()
         self.scale.fill_(0.01)
         assign(self.bias, self._first_bias())
@@ -94,17 +105,43 @@ class HyperConnection(KeepsFloat32):
             parts[-1][0] = math.log(19 * (math.factorial(n) - 1))
         return torch.cat(parts)
 
-    def forward(self, x: Tensor, *args: Any, _trail: Trail | None = None, **kwargs: Any) -> Tensor:
+    def forward(self, x: Tensor, *args: Any, _carry: Carry | None = None, **kwargs: Any) -> Tensor:
         """Streams in, streams out. Further arguments go to the branch."""
-        if self.branch is None:
-            raise UsageError("this connection has no branch: give it one, or call its read and write yourself")
-        h, state = self._read(x, ops.linked_read if _trail is None else _trail.read)
-        y = self.branch(h, *args, **kwargs)
-        return self.write(state, y) if _trail is None else _trail.write(state, y)
+        last_pre = None if _carry is None else _carry.last_pre
+        if not self._overrides("coefficients", "read", "write"):
+            check_streams(x, self.streams, self.dim)
+            chain = Chain(x, last_pre)
+            self.extend(chain, args, kwargs, x)
+            x, pre = chain.streams(), chain.pre
+        elif last_pre is None:
+            h, state = self.read(x)
+            return self.write(state, self._branch()(h, *args, **kwargs))
+        elif self._overrides("read"):
+            raise UsageError(f"{type(self).__name__} overrides read, but the single-pass form needs its coefficients")
+        else:
+            pre, state = self._own_read(x)
+            x = self.write(state, self._branch()(weigh_streams(x, last_pre), *args, **kwargs))
+        if _carry is not None and pre is not None:
+            private.with_side_effects(setattr, _carry, "pre", pre.reshape(x.shape[:-1]))
+        return x
 
     def read(self, x: Tensor) -> tuple[Tensor, ReadState]:
-        """The branch's input, and a state for `write`."""
-        return self._read(x, ops.linked_read)
+        """The branch's input, and a state for `write`, which you may edit or differentiate like any tensors."""
+        if self._overrides("coefficients"):
+            pre, state = self._own_read(x)
+            return weigh_streams(x, pre), state
+        h, state = self.linked_read(x)
+        return h, state._replace(port=None)
+
+    def linked_read(self, x: Tensor) -> tuple[Tensor, ReadState]:
+        """A `read` with a faster backward, for a state that goes to `write` as it is. See `ops.streams.linked_read`."""
+        if self._overrides("coefficients"):
+            return self.read(x)
+        check_streams(x, self.streams, self.dim)
+        self.warn_if_narrowed(self.weight)
+        h, state = ops.linked_read(x, self.weight, self.bias, self.scale, self.mixing)
+        self._show(lambda: state)
+        return h, state
 
     def write(self, state: ReadState, y: Tensor) -> Tensor:
         """The new streams, from `read`'s state and the branch's output."""
@@ -122,52 +159,48 @@ class HyperConnection(KeepsFloat32):
         self._observers[handle.id] = observer
         return handle
 
-    def _read(self, x: Tensor, read: Callable[..., tuple[Tensor, ReadState]]) -> tuple[Tensor, ReadState]:
+    def chains(self) -> bool:
+        """Whether `extend` can stand for a call of this connection: no hook or override wants to see its streams."""
+        return private.only_runs_forward(self) and not self._overrides("forward", "coefficients", "read", "write")
+
+    def extend(self, chain: Chain, args: tuple[Any, ...], kwargs: dict[str, Any], x: Tensor | None = None) -> None:
+        """Read from the chain, run the branch, and leave the write to whoever is next. x is what it started from."""
+        self.warn_if_narrowed(self.weight)
+        h = chain.read(self.weight, self.bias, self.scale, self.mixing)
+        self._show(lambda: chain.state() if x is None else chain.state()._replace(x=x))
+        chain.write(self._branch()(h, *args, **kwargs))
+
+    def _own_read(self, x: Tensor) -> tuple[Tensor, ReadState]:
         check_streams(x, self.streams, self.dim)
-        h, state = read(x, self.weight, self.bias, self.scale, self.mixing)
-        if self._observers and not recomputing():
-            for observer in self._observers.values():
-                with torch.no_grad():
-                    observer(self, state)
-        return h, state
+        pre, post, res = self.coefficients(x)
+        checks.shape("pre, from coefficients,", pre, x.shape[:-1], x)
+        state = ReadState(x, post, res, None)
+        self._show(lambda: state)
+        return pre, state
+
+    def _branch(self) -> Callable[..., Tensor]:
+        if self.branch is None:
+            raise UsageError("this connection has no branch: give it one, or call its read and write yourself")
+        return self.branch
+
+    def _overrides(self, *names: str) -> bool:
+        kind = type(self)
+        return any(name in self.__dict__ or getattr(kind, name) is not getattr(HyperConnection, name) for name in names)
+
+    def _show(self, state: Callable[[], ReadState]) -> None:
+        if self._observers and not private.recomputing():
+            with torch.no_grad(), nullcontext() if torch.compiler.is_compiling() else private.unseen_by_modes():
+                seen = state()
+                for observer in self._observers.values():
+                    observer(self, seen)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, streams={self.streams}, kind={self.kind!r}, layer_index={self.layer_index}"
 
 
-class HyperSequential(nn.Module):
-    """Connections in a row, with `nn.Sequential`'s state-dict keys. Further call arguments go to every branch.
+def __getattr__(name: str) -> Any:
+    if name != "HyperSequential":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from mhc.nn.stacks import HyperSequential  # It was released from here.
 
-    With `recompute`, backward keeps the streams only once every `sqrt(n L / (n + 2))` of the L connections,
-    and gets the rest by replaying the mixing from the branches' outputs. No branch runs twice.
-    """
-
-    def __init__(self, *connections: HyperConnection, recompute: bool = False) -> None:
-        super().__init__()
-        self.recompute = recompute
-        for index, connection in enumerate(connections):
-            if not isinstance(connection, HyperConnection):
-                raise UsageError(f"item {index} is a {type(connection).__name__}, not a HyperConnection")
-            self.add_module(str(index), connection)
-
-    def __len__(self) -> int:
-        return len(self._modules)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._modules.values())
-
-    def __getitem__(self, index: int) -> HyperConnection:
-        return list(self)[index]
-
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        replay = self.recompute and torch.is_grad_enabled()
-        trail = None
-        for index, connection in enumerate(self):
-            n = connection.streams
-            if replay and index % max(1, round(math.sqrt(n * len(self) / (n + 2)))) == 0:
-                trail = Trail()
-            x = connection(x, *args, _trail=trail, **kwargs)
-        return x
-
-    def extra_repr(self) -> str:
-        return f"recompute={self.recompute}"
+    return HyperSequential

@@ -4,8 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from mhc import ops
+from mhc.backends.portable.routing import widen
+from mhc.nn.dispatcher import Rows
 from mhc.ops import checks
-from mhc.ops.routed import TRAINABLE_QUANTS
+from mhc.ops.experts import TRAINABLE_QUANTS, product_dtype
+from mhc.ops.routed import Received
 
 
 class _Weights(nn.Module):
@@ -43,16 +46,48 @@ class Experts(_Weights):
     """SwiGLU experts, with `gate_up` [E, 2*hidden_dim, dim], gate first, and `down` [E, dim, hidden_dim]."""
 
     def __init__(
-        self, dim: int, hidden_dim: int, num_experts: int, *, quant: str = "none", limit: float | None = None
+        self,
+        dim: int,
+        hidden_dim: int,
+        num_experts: int,
+        *,
+        quant: str = "none",
+        limit: float | None = None,
+        expert_quant: str = "none",
     ) -> None:
         checks.whole("num_experts", num_experts)
         checks.one_of("quant", quant, TRAINABLE_QUANTS)
+        checks.one_of("expert_quant", expert_quant, TRAINABLE_QUANTS)
         super().__init__((num_experts,), dim, hidden_dim, limit)
-        self.num_experts, self.quant = num_experts, quant
+        self.num_experts, self.quant, self.expert_quant = num_experts, quant, expert_quant
 
-    def forward(self, x: Tensor, expert_idx: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, expert_idx: Tensor, weights: Tensor, received: Received | None = None) -> Tensor:
         """x [T, dim], with ids and weights [T, k] -> [T, dim]. A slot with id -1 adds nothing."""
-        return ops.routed_swiglu(x, expert_idx, weights, self.gate_up, self.down, quant=self.quant, limit=self.limit)
+        settings = {"quant": self.quant, "limit": self.limit, "expert_quant": self.expert_quant, "received": received}
+        return ops.routed_swiglu(x, expert_idx, weights, self.gate_up, self.down, **settings)  # type: ignore[arg-type]
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, num_experts={self.num_experts}, quant={self.quant!r}"
+        quants = f"quant={self.quant!r}, expert_quant={self.expert_quant!r}"
+        return f"{super().extra_repr()}, num_experts={self.num_experts}, {quants}"
+
+
+def sorted_rows(rows: Rows, num_experts: int, quant: str) -> ops.Dispatched:
+    """One dequantised row for each slot, sorted by expert, with a straight-through gradient."""
+    x = rows.x.to(product_dtype(rows.x))
+    if rows.received is not None:
+        _, codes, scales = rows.received
+        x, quant = x if codes is None or scales is None else x + widen(codes, scales, x.dtype), "none"
+    return ops.dispatch(x, rows.expert_idx.int(), num_experts, quant=quant, dequantize=True, check_ids=False)
+
+
+def run_own_experts(experts: nn.Module, rows: Rows, num_experts: int, quant: str, every_slot: bool) -> Tensor:
+    """`Experts.forward` for a module with `forward(rows [R, dim], counts [E])`, where R is the sum of the counts."""
+    sent = sorted_rows(rows, num_experts, quant)
+    if rows.received is not None:
+        sent.rows = sent.rows[: rows.received.slots]
+    elif not every_slot:
+        sent.rows = sent.rows[: sent.counts.sum().item()]  # type: ignore[misc]
+    out = experts(sent.rows, sent.counts)
+    checks.floating("what the experts return", out)
+    checks.shape("what the experts return", out, sent.rows.shape, sent.rows)
+    return ops.combine(out.to(sent.rows.dtype), sent.dest, rows.weights, check_dest=False)

@@ -1,22 +1,31 @@
 """The mixture-of-experts layer."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mhc.errors import UsageError
-from mhc.nn.experts import Experts, SwiGLU
+from mhc.nn import parts
+from mhc.nn.dispatcher import Dispatcher, Rows
+from mhc.nn.experts import Experts, SwiGLU, run_own_experts
 from mhc.nn.router import Router
 from mhc.ops import checks
+from mhc.ops.experts import TRAINABLE_QUANTS
 
 
 class MoE(nn.Module):
     """A drop-in for a feed-forward block: [..., length, dim] -> the same shape.
 
-    quant: "int8" or "fp8" rounds what the routed experts see, with a straight-through gradient.
+    quant: "int8" or "fp8" rounds the tokens that go to the routed experts, with a straight-through gradient.
+    expert_quant: "int8" or "fp8" runs those experts' matmuls, but for the weights' gradients, on such operands.
     shared_experts: this many more experts take every token, unquantised.
     swiglu_limit: caps the gate, and clamps `up`, in every expert.
+    experts: a module of your own, with `forward(rows [R, dim], counts [E]) -> [R, dim]` on rows sorted by expert,
+        and the expert as each parameter's first axis. Or its class or spec, which is passed whichever it names of
+        `dim`, `hidden_dim` and `num_experts`.
     Any other keyword, like `score` and `capacity_factor`, is the `Router`'s.
 
     While training, add `mhc.aux_loss(model)` to the loss, and call `mhc.update_balance(model)` after each step.
@@ -30,38 +39,73 @@ class MoE(nn.Module):
         top_k: int,
         *,
         quant: str = "none",
-        score: str = "softmax",
+        score: parts.Score | parts.Spec = "softmax",
         shared_experts: int = 0,
         capacity_factor: float | None = None,
         swiglu_limit: float | None = None,
+        expert_quant: str = "none",
+        experts: Callable[..., Any] | parts.Spec | None = None,
         **routing: Any,
     ) -> None:
         super().__init__()
+        _check_keywords(routing)
         checks.whole("shared_experts", shared_experts, 0)
-        self.dim = dim
+        checks.one_of("quant", quant, TRAINABLE_QUANTS)
+        self.dim, self._quant, self.own_experts = dim, quant, experts is not None
         self.router = Router(dim, num_experts, top_k, score=score, capacity_factor=capacity_factor, **routing)
-        self.experts = Experts(dim, hidden_dim, num_experts, quant=quant, limit=swiglu_limit)
+        self.dispatcher = Dispatcher()
+        self.experts: Any
+        if experts is None:
+            options: dict[str, Any] = {"quant": quant, "limit": swiglu_limit, "expert_quant": expert_quant}
+            self.experts = Experts(dim, hidden_dim, num_experts, **options)
+        else:
+            self.experts = parts.build_module(
+                "experts", experts, dim=dim, hidden_dim=hidden_dim, num_experts=num_experts
+            )
+            _check_own_experts(self.experts, expert_quant)
         self.shared = SwiGLU(dim, shared_experts * hidden_dim, limit=swiglu_limit) if shared_experts else None
+
+    @property
+    def quant(self) -> str:
+        """How tokens travel."""
+        return self._quant if self.own_experts else getattr(self.experts, "quant", "none")
 
     def reset_parameters(self) -> None:
         for part in (self.router, self.experts, self.shared):
-            if part is not None:
+            if hasattr(part, "reset_parameters"):
                 part.reset_parameters()
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, *, token_ids: Tensor | None = None) -> Tensor:
-        """`mask` and `token_ids` (for hash routing) have x's leading shape. Where mask is False the output is 0."""
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        token_ids: Tensor | None = None,
+        expert_idx: Tensor | None = None,
+    ) -> Tensor:
+        """`mask` and `token_ids` (for hash routing) have x's leading shape. Where mask is False the output is 0.
+
+        expert_idx: [..., top_k] replays a recorded routing. Its choices get weights from today's scores.
+        """
         mask = self._checked(x, mask, token_ids)
         if mask is not None:
             x = torch.where(mask[..., None], x, 0)  # Not a product: padding may hold NaN.
         tokens = x.reshape(-1, self.dim)
         if not torch.compiler.is_compiling():
             x = tokens.view(x.shape)  # So that autograd adds the router's gradient to the experts' in place.
-        routing = self.router(x, mask, token_ids=token_ids)
-        out = self.experts(tokens, routing.expert_idx, routing.weights)
-        if self.router.capacity_factor is not None:  # A NaN stays visible though no expert took its token.
+        replay = {} if expert_idx is None else {"expert_idx": expert_idx}
+        routing = self.router(x, mask, token_ids=token_ids, **replay)
+
+        def experts(rows: Rows) -> Tensor:
+            if self.own_experts:
+                every_slot = mask is None and expert_idx is None and not self.router.drops
+                held = self.router.num_experts // self.dispatcher.ranks
+                return run_own_experts(self.experts, rows, held, self.quant, every_slot)
+            return self.experts(*rows[:3]) if rows.received is None else self.experts(*rows[:4])
+
+        out = self.dispatcher.run(experts, self.shared, tokens, routing.expert_idx, routing.weights, self.quant)
+        if self.router.drops:  # A NaN stays visible though no expert took its token.
             out = out + 0 * routing.weights.detach().sum(-1, keepdim=True).to(out.dtype)
-        if self.shared is not None:
-            out = out + self.shared(tokens)
         return out.view(x.shape)
 
     def _checked(self, x: Tensor, mask: Tensor | None, token_ids: Tensor | None) -> Tensor | None:
@@ -77,3 +121,21 @@ class MoE(nn.Module):
             raise UsageError(f"mask must be bool or integer, True on real tokens, not {mask.dtype}")
         checks.shape("mask", mask, x.shape[:-1], x)
         return mask.bool()
+
+
+def _check_keywords(routing: dict[str, Any]) -> None:
+    known = [name for kind in (MoE, Router) for name in inspect.getfullargspec(kind.__init__).kwonlyargs]
+    if unknown := [name for name in routing if name not in known]:
+        raise UsageError(
+            f"MoE has no keyword {unknown[0]!r}: it takes {', '.join(dict.fromkeys(known))}. "
+            "For experts of another form, pass your own module as experts="
+        )
+
+
+def _check_own_experts(experts: nn.Module, expert_quant: str) -> None:
+    if isinstance(experts, Experts):
+        raise UsageError("experts= takes a module with forward(rows, counts): leave it out for mhc.nn.Experts")
+    if expert_quant != "none":
+        raise UsageError(
+            "expert_quant is for the built-in experts: in your own, call mhc.ops.grouped_linear(quant=...)"
+        )

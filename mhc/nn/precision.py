@@ -1,12 +1,13 @@
 """Keeping small, sensitive tensors in fp32 when a model is cast to half precision."""
 
+import warnings
 from collections.abc import Callable
-from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mhc.backends.interface import HALF, compute_dtype
+from mhc.private import ConvertsOwnTensors
 
 
 def wide_empty(*shape: int) -> Tensor:
@@ -25,20 +26,25 @@ def assign(target: Tensor, values: Tensor) -> None:
     target.copy_(values)
 
 
-class KeepsFloat32(nn.Module):
+class KeepsFloat32(ConvertsOwnTensors):
     """A module whose own tensors follow `.to()`, `.half()` and the like in all but a narrowing to 16 bits."""
 
     def keeps_float32(self, tensor: Tensor) -> bool:
         return True
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        for child in self.children() if recurse else ():
-            child._apply(fn)
+    def converted(self, convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        result = convert(tensor)
+        if result.dtype in HALF and self.keeps_float32(tensor):
+            return tensor.to(result.device, torch.float32)
+        return result
 
-        def convert(tensor: Tensor) -> Tensor:
-            converted = fn(tensor)
-            if converted.dtype in HALF and self.keeps_float32(tensor):
-                return tensor.to(converted.device, torch.float32)
-            return converted
-
-        return super()._apply(convert, recurse=False)
+    def warn_if_narrowed(self, tensor: Tensor) -> None:
+        """Some casts, FSDP's among them, do not go through `.to()`."""
+        if tensor.dtype in HALF and not torch.compiler.is_compiling():
+            warnings.warn(
+                f"mhc: the fp32 tensors of a {type(self).__name__} were rounded to {tensor.dtype}, which changes its "
+                "results. Shard with mhc.parallel.shard_model; or give fully_shard these parameters as ignored_params, "
+                "or as a unit of their own with no param_dtype; or, after loading, call .float() on this module",
+                RuntimeWarning,
+                stacklevel=2,
+            )

@@ -1,41 +1,40 @@
-"""The router: scores, a choice of experts, their weights, and what balancing needs to remember."""
+"""The router: scores, a choice of experts, their weights, and the losses that keep the load even."""
 
+import inspect
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mhc.backends.interface import compute_dtype
 from mhc.errors import UsageError
 from mhc.nn import parts
-from mhc.nn.balancing import BalanceLoss
-from mhc.nn.parts import Balancer, Loss, Selector, Spec
+from mhc.nn.ledger import Ledger
+from mhc.nn.parts import Balancer, Loss, Score, Selector, Spec
 from mhc.nn.precision import KeepsFloat32, assign, wide_empty
-from mhc.nn.recomputation import first_pass_only, graph_withheld, recomputing
 from mhc.nn.selection import HashTable, Routing, count_slots, drop_overflow
 from mhc.ops import checks
 from mhc.ops.library import full_precision
-
-SCORES: dict[str, Callable[[Tensor], Tensor]] = {
-    "softmax": lambda logits: logits.softmax(-1),
-    "sigmoid": torch.sigmoid,
-    # The floor keeps the root's gradient finite where softplus underflows.
-    "sqrt-softplus": lambda logits: F.softplus(logits).clamp(min=1e-30).sqrt(),
-}
+from mhc.reference import SCORES
 
 
 class Router(KeepsFloat32):
     """x [..., length, dim] -> a `Routing` of its T tokens, computed in fp32.
 
-    score: "softmax", "sigmoid" or "sqrt-softplus".
+    score: "softmax", "sigmoid", "sqrt-softplus", or a function from logits [T, E] to scores of 0 or more.
     select, losses, balancer: parts, or their specs, such as `{"name": "groups", "groups": 8, "keep": 4}`.
+        Any `select(biased_scores, top_k)` will do, and any `loss(routing)`, which is multiplied by its `weight`.
     renormalize, routed_scale: a token's weights are its chosen scores, made to sum to 1, times the scale.
     capacity_factor, drop_by: an expert keeps at most this many times its even share of the real tokens'
         slots, by "position" (the first) or by "score" (those of highest weight).
+    drop_in_eval: drop in eval mode too, where a token's output then depends on the rest of its batch.
+
+    `route` is a function of its arguments and the weights. A call in training mode is also noted in `ledger`.
     """
 
     bias: Tensor
@@ -47,7 +46,7 @@ class Router(KeepsFloat32):
         num_experts: int,
         top_k: int,
         *,
-        score: str = "softmax",
+        score: Score | Spec = "softmax",
         select: Selector | Spec = "top-k",
         renormalize: bool = True,
         routed_scale: float = 1.0,
@@ -55,23 +54,39 @@ class Router(KeepsFloat32):
         balancer: Balancer | Spec | None = "loss-free",
         capacity_factor: float | None = None,
         drop_by: str = "position",
+        drop_in_eval: bool = False,
     ) -> None:
         super().__init__()
         checks.whole("dim", dim)
         checks.whole("num_experts", num_experts)
         checks.whole("top_k", top_k, 1, num_experts)
-        checks.one_of("score", score, SCORES)
+        score = parts.instantiate(score) if parts.is_target(score) else score  # type: ignore[arg-type]
+        if not callable(score):
+            checks.one_of("score", score, SCORES)
+        checks.one_of("drop_in_eval", drop_in_eval, (True, False))
         checks.one_of("renormalize", renormalize, (True, False))
         checks.number("routed_scale", routed_scale)
         checks.one_of("drop_by", drop_by, ("position", "score"))
         if capacity_factor is not None:
             checks.number("capacity_factor", capacity_factor)
-        self.dim, self.num_experts, self.top_k, self.score = dim, num_experts, top_k, score
+        if top_k == 1 and renormalize:
+            warnings.warn(
+                "mhc: with top_k=1, renormalize makes every routing weight the same, so the task's loss cannot train "
+                "the router: set renormalize=False",
+                stacklevel=2,
+            )
+        self.dim, self.num_experts, self.top_k = dim, num_experts, top_k
         self.renormalize, self.routed_scale = renormalize, routed_scale
-        self.capacity_factor, self.drop_by = capacity_factor, drop_by
+        self.capacity_factor, self.drop_by, self.drop_in_eval = capacity_factor, drop_by, drop_in_eval
+        self.score: Any = score
         self.select: Selector = parts.build("select", select)
-        self.select.check(num_experts, top_k)
+        if hasattr(self.select, "check"):
+            self.select.check(num_experts, top_k)
         self.losses = parts.build_losses(losses)
+        for index, loss in enumerate(self.losses):
+            if isinstance(loss, nn.Module):
+                self.add_module(f"loss{index}", loss)
+        self._take_no_counts = [index for index, loss in enumerate(self.losses) if not _takes_counts(loss)]
         self.balancer: Balancer | None = None if balancer is None else parts.build("balancer", balancer)
 
         self.weight = nn.Parameter(torch.empty(num_experts, dim))
@@ -80,11 +95,7 @@ class Router(KeepsFloat32):
             self.register_buffer("table", torch.empty(self.select.vocab_size, top_k, dtype=torch.int64))
             self.balancer = None  # No bias can move a fixed choice.
 
-        # Not buffers, which DDP would overwrite with rank 0's.
-        self.load: Tensor | None = None  # the balancer's counts since the bias last moved
-        self.global_load: Tensor | None = None  # slots per expert in this step, over all ranks
-        self.loss: Tensor | None = None  # the latest training forward's weighted losses
-        self.loss_lacks_graph = False
+        self.ledger = Ledger()  # Its counts are not buffers, which DDP would overwrite with rank 0's.
         self.reset_parameters()
 
     @torch.no_grad()
@@ -97,15 +108,64 @@ class Router(KeepsFloat32):
     def keeps_float32(self, tensor: Tensor) -> bool:
         return tensor is self.bias
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, *, token_ids: Tensor | None = None) -> Routing:
-        """`mask` (True on real tokens) and `token_ids` have x's leading shape. Masked tokens must be finite."""
+    @property
+    def load(self) -> Tensor | None:
+        """This rank's counts for the balancer, since the bias last moved."""
+        return self.ledger.load
+
+    @property
+    def loss(self) -> Tensor | None:
+        """The latest training call's loss, until `aux_loss` takes it."""
+        return next((entry.routing.loss for entry in reversed(self.ledger.waiting())), None)
+
+    @property
+    def drops(self) -> bool:
+        return self.capacity_factor is not None and (self.training or self.drop_in_eval)
+
+    @property
+    def pools_ranks(self) -> bool:
+        """Whether a loss wants the counts of all ranks, over the step so far."""
+        return any(getattr(loss, "scope", None) == "global" for loss in self.losses)
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        token_ids: Tensor | None = None,
+        expert_idx: Tensor | None = None,
+    ) -> Routing:
+        """`mask` (True on real tokens) and `token_ids` have x's leading shape. Masked tokens must be finite.
+
+        expert_idx: [..., k] replays these choices, such as an earlier routing's `chosen`, with today's scores.
+        """
+        routing = self.route(x, mask, token_ids=token_ids, expert_idx=expert_idx)
+        if not self.training:
+            return routing
+        observed = None if self.balancer is None else self.balancer.observe(routing, self.bias)
+        return self.ledger.record(routing, observed, bool(self.losses))
+
+    def route(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        token_ids: Tensor | None = None,
+        expert_idx: Tensor | None = None,
+    ) -> Routing:
+        """`forward`, without the note in the ledger."""
+        self.warn_if_narrowed(self.bias)
         dtype, length = compute_dtype(x.dtype), x.shape[-2] if x.ndim > 1 else 1
         sequences = math.prod(x.shape[:-2])
         with full_precision(x.device):
             logits = F.linear(x.reshape(sequences * length, self.dim).to(dtype), self.weight.to(dtype))
-            scores = SCORES[self.score](logits)
-            chosen = self._choose(scores.detach(), mask, token_ids)
-            weights = scores.gather(1, chosen)
+            scores = self._scores(logits)
+            if expert_idx is None:
+                chosen = self._choose(scores.detach(), mask, token_ids)
+                weights = scores.gather(1, chosen)
+            else:
+                chosen = self._replayed(expert_idx, x)
+                weights = torch.where(chosen < 0, 0, scores.gather(1, chosen.clamp(min=0)))
             if self.renormalize:
                 weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
             if self.routed_scale != 1:
@@ -115,16 +175,40 @@ class Router(KeepsFloat32):
                 real = torch.ones(sequences, length, dtype=torch.bool, device=x.device)
             else:
                 real, chosen = mask.reshape(sequences, length), torch.where(mask.reshape(-1, 1), chosen, -1)
-            routing = Routing(
-                self._within_capacity(chosen, weights.detach(), real), weights, chosen, logits, scores, real
-            )
+            kept = self._within_capacity(chosen, weights.detach(), real) if self.drops else chosen
+            counts = count_slots(chosen.flatten(), self.num_experts)
+            routing = Routing(kept, weights, chosen, logits, scores, real, counts)
             if self.training:
-                self._remember(routing)
+                routing.loss = self.loss_of(routing, counts)
         return routing
+
+    def loss_of(self, routing: Routing, global_counts: Tensor) -> Tensor:
+        """The weighted sum of the losses."""
+        terms = []
+        for index, loss in enumerate(self.losses):
+            term = loss(routing) if index in self._take_no_counts else loss(routing, global_counts)
+            if not isinstance(term, Tensor) or term.ndim:
+                raise UsageError(f"a router's loss must return a tensor with no axes, but {loss!r} returned {term!r}")
+            weight = getattr(loss, "weight", None)
+            terms.append(weight * term if isinstance(weight, Real) else term)
+        return sum(terms[1:], terms[0]) if terms else routing.scores.new_zeros(())
+
+    def _scores(self, logits: Tensor) -> Tensor:
+        if isinstance(self.score, str):
+            return SCORES[self.score](logits)
+        scores = self.score(logits)
+        checks.floating("what score returns", scores)
+        checks.shape("what score returns", scores, logits.shape, logits)
+        if checks.readable(scores) and (scores < 0).any():
+            raise UsageError(f"score must return numbers of 0 or more, but returned {scores.min().item():.3g}")
+        return scores.to(logits.dtype)
 
     def _choose(self, scores: Tensor, mask: Tensor | None, token_ids: Tensor | None) -> Tensor:
         if not isinstance(self.select, HashTable):
-            return self.select(scores + self.bias, self.top_k)
+            chosen = self.select(scores + self.bias, self.top_k)
+            if type(self.select) not in parts.PARTS["select"]:
+                self._check_ids("what select returns", chosen, (len(scores), self.top_k), scores, 0)
+            return chosen.long()
         if token_ids is None:
             raise UsageError("hash routing needs the tokens' ids: call the layer with token_ids=")
         ids = (token_ids if mask is None else torch.where(mask, token_ids, 0)).flatten()
@@ -135,37 +219,29 @@ class Router(KeepsFloat32):
                 f"token_ids must be from 0 to {len(self.table) - 1}, the hash table's size: {error}"
             ) from error
 
+    def _replayed(self, expert_idx: Tensor, x: Tensor) -> Tensor:
+        flat = math.prod(x.shape[:-1]), self.top_k  # as a `Routing` has them
+        as_recorded = isinstance(expert_idx, Tensor) and expert_idx.ndim == 2
+        self._check_ids("expert_idx", expert_idx, flat if as_recorded else (*x.shape[:-1], self.top_k), x, -1)
+        return expert_idx.reshape(flat).long()
+
+    def _check_ids(self, name: str, ids: Tensor, shape: tuple[int, ...], beside: Tensor, least: int) -> None:
+        checks.indices(name, ids)
+        checks.shape(name, ids, shape, beside)
+        if checks.readable(ids) and (wrong := ids[(ids < least) | (ids >= self.num_experts)]).numel():
+            raise UsageError(f"{name} holds {int(wrong[0])}, but must be from {least} to {self.num_experts - 1}")
+
     def _within_capacity(self, chosen: Tensor, weights: Tensor, real: Tensor) -> Tensor:
-        if self.capacity_factor is None:
-            return chosen
-        share = real.sum() * self.top_k * self.capacity_factor / self.num_experts
+        share = real.sum().to(weights.dtype) * self.top_k * self.capacity_factor / self.num_experts  # type: ignore[operator]
         capacity = (share * (1 - 1e-6)).ceil()  # Rounding must not push a whole share up by one.
         chosen = torch.where(weights.isnan(), -1, chosen)  # A NaN token takes no other's place.
         return drop_overflow(chosen, weights if self.drop_by == "score" else None, capacity, self.num_experts)
-
-    def _remember(self, routing: Routing) -> None:
-        repeated = recomputing()
-        if not repeated and self.balancer is not None:
-            self.load = _add(self.load, self.balancer.observe(routing, self.bias))
-        if not repeated and any(isinstance(loss, BalanceLoss) and loss.scope == "global" for loss in self.losses):
-            counts = count_slots(routing.chosen.flatten(), self.num_experts).contiguous()
-            if dist.is_available() and dist.is_initialized():
-                dist.all_reduce(counts)
-            self.global_load = _add(self.global_load, counts)
-        if self.losses:
-            # A recomputation works this out too: checkpointing expects the same saved tensors.
-            terms = [loss.weight * loss(routing, self.global_load) for loss in self.losses]
-            if not repeated:
-                self.loss, self.loss_lacks_graph = sum(terms[1:], terms[0]), graph_withheld()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has no part in the original's autograd graph."""
-        return super().__getstate__() | {"loss": None}
 
     def extra_repr(self) -> str:
         return ", ".join(f"{key}={getattr(self, key)!r}" for key in ("dim", "num_experts", "top_k", "score", "select"))
 
 
-def _add(total: Tensor | None, counts: Tensor) -> Tensor:
-    counts = first_pass_only(counts)
-    return counts if total is None else total.to(counts.device) + counts
+def _takes_counts(loss: Loss) -> bool:
+    parameters = list(inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss).parameters.values())
+    second = parameters[1] if len(parameters) > 1 else None
+    return second is not None and (second.default in (second.empty, None)) and second.kind != second.VAR_KEYWORD

@@ -25,6 +25,8 @@ class Routing:
     logits: Tensor  # [T, E]
     scores: Tensor  # [T, E]
     real: Tensor  # [sequences, length], T in all: True on tokens that are not masked
+    counts: Tensor = None  # type: ignore[assignment]  # [E]: how often each expert was chosen
+    loss: Tensor | None = None  # the weighted sum of the router's losses on these tokens alone; None in eval mode
 
 
 def count_slots(expert_idx: Tensor, num_experts: int) -> Tensor:

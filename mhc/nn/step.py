@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mhc.errors import UsageError
 from mhc.nn.router import Router
 from mhc.ops import checks
+from mhc.ops.library import full_precision
 
 
 def _routers(model: nn.Module) -> list[Router]:
@@ -16,51 +17,74 @@ def _routers(model: nn.Module) -> list[Router]:
 
 
 def aux_loss(model: nn.Module) -> Tensor:
-    """The sum of the routers' weighted losses from their latest training forward, or 0. Reading clears them."""
-    losses, lacks_graph = [], False
-    for router in _routers(model):
-        if router.loss is not None:
-            losses.append(router.loss)
-            lacks_graph |= router.loss_lacks_graph and router.weight.requires_grad
-            router.loss = None
-    if lacks_graph:
+    """The sum of the routers' weighted losses from their training calls since it was last read, or 0.
+
+    With a loss of scope "global", every rank of the balance group must call it.
+    """
+    calls = [(router, entry) for router in _routers(model) for entry in router.ledger.take()]
+    if any(entry.lacks_graph and router.weight.requires_grad for router, entry in calls):
         raise UsageError(
             "a router ran under reentrant activation checkpointing, where its loss can have no gradient: "
             "checkpoint with use_reentrant=False"
         )
-    if not losses:
-        return torch.zeros((), device=next((p.device for p in model.parameters()), None))
+    if not calls:
+        return torch.zeros((), dtype=torch.float32, device=next((p.device for p in model.parameters()), None))
+    losses: list[Any] = [entry.routing.loss for router, entry in calls if not router.pools_ranks]
+    pooled = [(router, entry) for router, entry in calls if router.pools_ranks]
+    counts = _summed([(entry.slots, router.ledger.group) for router, entry in pooled])
+    for (router, entry), global_counts in zip(pooled, counts, strict=True):
+        with full_precision(global_counts.device):
+            losses.append(router.loss_of(entry.routing, global_counts))
     return torch.stack([loss.to(losses[0].device) for loss in losses]).sum()
 
 
 @torch.no_grad()
-def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> None:
+def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None, *, frozen: bool = False) -> None:
     """Move each router's bias by the load it has seen since the last call. Call it once per optimiser step.
 
-    Under torch.distributed, every rank of `group` (default: all) must call it; their loads are summed.
+    Under torch.distributed, every rank of `group` (default: `set_balance_group`'s) must call it, to sum the loads.
+    frozen: also move the bias of a router whose weight is frozen. No adapter file holds a bias, so save it yourself.
     """
-    balanced = [(router, router.balancer) for router in _routers(model) if router.balancer is not None]
+    routers = _routers(model)
+    moving = [(r, r.balancer) for r in routers if r.balancer is not None and (frozen or r.weight.requires_grad)]
     loads = [
-        router.bias.new_zeros(balancer.shape(router.num_experts), dtype=torch.int64)
-        if router.load is None
-        else router.load
-        for router, balancer in balanced
+        (
+            router.bias.new_zeros(balancer.shape(router.num_experts), dtype=torch.int64)
+            if router.load is None
+            else router.load,
+            router.ledger.group if group is None else group,
+        )
+        for router, balancer in moving
     ]
-    if loads and dist.is_available() and dist.is_initialized():
-        joined = torch.cat([load.flatten().to(loads[0].device) for load in loads])
-        dist.all_reduce(joined, group=group)
-        loads = [
-            part.view(load.shape) for part, load in zip(joined.split([n.numel() for n in loads]), loads, strict=True)
-        ]
-    for (router, balancer), load in zip(balanced, loads, strict=True):
+    for (router, balancer), load in zip(moving, _summed(loads), strict=True):
         router.bias += balancer.shift(load, router.top_k).to(router.bias)
-    discard_balance(model)
+    for router in routers:
+        router.ledger.end_step()
 
 
 def discard_balance(model: nn.Module) -> None:
     """Forget the load seen since the last `update_balance`, as after a step that was skipped."""
     for router in _routers(model):
-        router.load = router.global_load = None
+        router.ledger.end_step()
+
+
+def set_balance_group(model: nn.Module, group: "dist.ProcessGroup | None") -> None:
+    """Sum these routers' counts over `group`, such as the ranks that hold one pipeline stage. None is all ranks."""
+    for router in _routers(model):
+        router.ledger.group = group
+
+
+def _summed(counts: list[tuple[Tensor, "dist.ProcessGroup | None"]]) -> list[Tensor]:
+    """Each tensor summed over its group, in one collective for each group."""
+    sums = [tensor for tensor, _ in counts]
+    if counts and dist.is_available() and dist.is_initialized():
+        for group in dict.fromkeys(group for _, group in counts):
+            members = [index for index, (_, own) in enumerate(counts) if own is group]
+            joined = torch.cat([sums[index].flatten().to(sums[0].device) for index in members])
+            dist.all_reduce(joined, group=group)
+            for index, part in zip(members, joined.split([sums[i].numel() for i in members]), strict=True):
+                sums[index] = part.view(sums[index].shape).to(sums[index].device)
+    return sums
 
 
 def param_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:

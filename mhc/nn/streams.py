@@ -29,6 +29,13 @@ def check_streams(x: Tensor, streams: int, dim: int) -> None:
         )
 
 
+def weigh_streams(x: Tensor, pre: Tensor) -> Tensor:
+    """`sum_i pre[i] * x[i]`, in fp32: [..., n, dim] and [..., n] -> [..., dim]."""
+    wide = compute_dtype(x.dtype)
+    with full_precision(x.device):
+        return einsum(pre.to(wide), x.to(wide), "... n, ... n d -> ... d").to(x.dtype)
+
+
 class ReduceStreams(KeepsFloat32):
     """[..., streams, dim] -> [..., dim]: the mean, or DeepSeek-V4's learned head, which starts as the mean.
 
@@ -61,11 +68,12 @@ class ReduceStreams(KeepsFloat32):
         if not self.learned:
             # Unlike mean's, this backward divides before it spreads over the streams.
             return (wide.sum(-2) / self.streams).to(x.dtype)
+        self.warn_if_narrowed(self.weight)
         with full_precision(x.device):
             v = wide.flatten(-2)
             z = (v @ self.weight.to(v.dtype).T) * torch.rsqrt(v.square().mean(-1, keepdim=True) + self.norm_eps)
             pre = torch.sigmoid(self.scale * z + self.bias) + self.eps
-            return einsum(pre.to(v.dtype), wide, "... n, ... n d -> ... d").to(x.dtype)
+        return weigh_streams(wide, pre).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, streams={self.streams}, learned={self.learned}"

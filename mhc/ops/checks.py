@@ -1,12 +1,15 @@
 """Argument checks that several ops and layers share. They look at shapes and settings, never at data."""
 
 import math
+import operator
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from mhc import private
 from mhc.errors import UsageError
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -16,6 +19,14 @@ def whole(name: str, value: object, least: int = 1, most: float = math.inf) -> N
     if isinstance(value, bool) or not isinstance(value, Integral | torch.SymInt) or not least <= value <= most:  # type: ignore[operator]
         span = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
         raise UsageError(f"{name} must be a whole number {span}, not {value!r}")
+
+
+def index(name: str, value: Any) -> int:
+    """A whole number of any type, such as NumPy's or a tensor with one element, as an int."""
+    try:
+        return value if isinstance(value, int | torch.SymInt) else operator.index(value)  # type: ignore[return-value]
+    except TypeError as error:
+        raise UsageError(f"{name} takes whole numbers, not {value!r}") from error
 
 
 def number(name: str, value: object, *, zero: bool = False) -> None:
@@ -37,7 +48,15 @@ def floating(name: str, tensor: Tensor) -> None:
         raise UsageError(f"{name} must be fp32, bf16, fp16 or fp64, not {tensor.dtype}")
 
 
+def readable(tensor: Tensor) -> bool:
+    """Whether a check can look at this tensor's values, with no host sync and nothing tracing."""
+    plain = type(tensor) is Tensor and tensor.device.type == "cpu"
+    return not torch.compiler.is_compiling() and plain and not private.transforming()
+
+
 def indices(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise UsageError(f"{name} must be a tensor, not a {type(tensor).__name__}")
     if tensor.dtype not in (torch.int32, torch.int64):
         raise UsageError(f"{name} must be int32 or int64, not {tensor.dtype}")
 

@@ -1,24 +1,30 @@
-"""Dispatch, SwiGLU experts and combine inside one autograd boundary.
+"""The experts' one forward and one backward: sort the tokens by expert, run SwiGLU, and sum each token's rows.
 
-Backward needs only x and the pre-activations. It dispatches x again, and takes the routing weights'
-gradient from the hidden activation, so neither the experts' input rows nor their output rows are kept.
+Backward needs only the tokens and the pre-activations. It gathers the tokens again, and takes the routing
+weights' gradient from the hidden activation, so neither the experts' input rows nor their output rows are kept.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mhc.backends import requested
-from mhc.backends.interface import LARGEST_CODE, Bins, Plan, compute_dtype
-from mhc.backends.portable.routing import take
+from mhc.backends.interface import Bins, Plan, compute_dtype
+from mhc.backends.portable.routing import take, widen
 from mhc.errors import UsageError
 from mhc.ops import checks
-from mhc.ops.experts import activator, for_products, multiplier
+from mhc.ops.experts import TRAINABLE_QUANTS, Codes, activator, checked_limit, for_products, matmul, multiplier
 from mhc.ops.library import like, op
 from mhc.ops.routing import check_tokens, combiner, dispatcher
 
-TRAINABLE_QUANTS = ("none", *LARGEST_CODE)
+
+class Received(NamedTuple):
+    """What is known of T tokens that came from other ranks."""
+
+    slots: int  # how many of their T*k slots are for the experts here
+    codes: Tensor | None = None  # [T, dim], if they came quantised; x is then a `port`
+    scales: Tensor | None = None  # [T]
 
 
 def routed_swiglu(
@@ -30,66 +36,97 @@ def routed_swiglu(
     *,
     quant: str = "none",
     limit: float | None = None,
+    expert_quant: str = "none",
+    received: Received | None = None,
 ) -> Tensor:
     """The weighted sum of each token's experts: x [T, dim] -> [T, dim].
 
     expert_idx, weights: [T, k]. A slot whose id names no expert, such as -1, adds nothing.
     gate_up: [E, 2*hidden, dim], gate first. down: [E, dim, hidden].
     quant: the experts see x rounded to "int8" or "fp8"; the gradient passes straight through.
+    expert_quant: both matmuls, and those for their inputs' gradients, take "int8" or "fp8" operands.
     """
     check_tokens(x, expert_idx)
     checks.one_of("quant", quant, TRAINABLE_QUANTS)
+    checks.one_of("expert_quant", expert_quant, TRAINABLE_QUANTS)
     checks.shape("weights", weights, expert_idx.shape, x)
     if down.ndim != 3:
         raise UsageError(f"down must be [experts, dim, hidden], not {list(down.shape)}")
     experts, dim, hidden = down.shape[0], x.shape[1], down.shape[2]
     checks.shape("down", down, (experts, dim, hidden), x)
     checks.shape("gate_up", gate_up, (experts, 2 * hidden, dim), x)
-    x, gate_up, down = for_products(x, gate_up, down)
-    weights = weights.to(compute_dtype(x.dtype))
-    return routed_op(x, expert_idx.int(), weights, gate_up, down, quant, limit, requested())[0]
+    x, gate_up, down = for_products(x, gate_up, down, quant=expert_quant)
+    slots, codes, scales = received or (None, None, None)
+    tensors = x, codes, scales, expert_idx.int(), weights.to(compute_dtype(x.dtype)), gate_up, down
+    return routed_op(*tensors, slots, quant, expert_quant, checked_limit(limit), requested())[0]
 
 
-def _rows(
-    request: str, x: Tensor, expert_idx: Tensor, experts: int, quant: str, plan: Plan | None
-) -> tuple[Tensor, Plan]:
-    bins = Bins(experts, 0, experts)
-    backend = dispatcher(request, x, expert_idx.shape[1], bins, quant)
-    rows, _, plan = backend.dispatch(x, expert_idx, bins, quant, dequantize=True, plan=plan)
-    return rows, plan
+class _Sorter:
+    """Moves between tokens [T, dim] and rows sorted by expert. The first gather sorts, and the rest use its plan."""
+
+    plan: Plan
+
+    def __init__(self, request: str, expert_idx: Tensor, bins: Bins, plan: Any = None) -> None:
+        self.request, self.expert_idx, self.bins, self.plan = request, expert_idx, bins, plan
+
+    def rows(self, x: Tensor | Codes, quant: str = "none") -> Tensor:
+        """The rows' values, rounded to `quant` unless they are codes already."""
+        return self._dispatch(x, quant, True)[0] if isinstance(x, Tensor) else self.rows(widen(*x))
+
+    def codes(self, x: Tensor | Codes, quant: str) -> Codes:
+        if isinstance(x, Tensor):
+            return Codes(*self._dispatch(x, quant, False), x.dtype)
+        scales = self.rows(x.scales[:, None])[:, 0]
+        codes = x.codes.view(torch.int8).index_select(0, self.plan.order // self.expert_idx.shape[1])
+        return Codes(codes.view(x.codes.dtype), scales, x.dtype)
+
+    def summed(self, rows: Tensor, weights: Tensor) -> Tensor:
+        dest = self.plan.dest.view(weights.shape)
+        return combiner(self.request, rows, dest).combine(rows, dest, weights)
+
+    def _dispatch(self, x: Tensor, quant: str, dequantize: bool) -> tuple[Tensor, Tensor]:
+        backend = dispatcher(self.request, x, self.expert_idx.shape[1], self.bins, quant)
+        rows, scales, self.plan = backend.dispatch(
+            x, self.expert_idx, self.bins, quant, dequantize=dequantize, plan=self.plan
+        )
+        return rows, scales
 
 
-@op("routed_swiglu")
+def _tokens(x: Tensor, codes: Tensor | None, scales: Tensor | None) -> Tensor | Codes:
+    return x.contiguous() if codes is None or scales is None else Codes(codes, scales, x.dtype)
+
+
+@op("routed_swiglu", port_in=0)
 def routed_op(
     x: Tensor,
+    codes: Tensor | None,
+    scales: Tensor | None,
     expert_idx: Tensor,
     weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
+    slots: int | None,
     quant: str,
+    expert_quant: str,
     limit: float | None,
     request: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The output; then the pre-activations and the plan, for backward."""
-    rows, plan = _rows(request, x, expert_idx, len(down), quant, None)
-    pre = multiplier(request, rows, gate_up).grouped_mm(rows, gate_up.mT, plan.counts)
+    sorter, tokens = _Sorter(request, expert_idx, Bins(len(down), 0, len(down), kept=slots)), _tokens(x, codes, scales)
+    as_codes = expert_quant != "none" and quant in ("none", expert_quant)
+    rows = sorter.codes(tokens, expert_quant) if as_codes else sorter.rows(tokens, quant)
+    pre = matmul(request, rows, gate_up, sorter.plan.counts, True, expert_quant)
     rows = activator(request, pre, limit).swiglu(pre, limit)
-    rows = multiplier(request, rows, down).grouped_mm(rows, down.mT, plan.counts)
-    dest = plan.dest.view(weights.shape)
-    return combiner(request, rows, dest).combine(rows, dest, weights), pre, *plan
+    rows = matmul(request, rows, down, sorter.plan.counts, True, expert_quant)
+    return sorter.summed(rows, weights), pre, *sorter.plan
 
 
-@routed_op.register_fake
-def _(x: Tensor, expert_idx: Tensor, weights: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    slots = expert_idx.numel()
-    plan = (expert_idx.new_empty(size) for size in (slots, slots, gate_up.shape[0]))
-    return *like(x), x.new_empty(slots, gate_up.shape[1]), *plan
-
-
-@op("routed_swiglu_backward")
+@op("routed_swiglu_backward", port_in=1)
 def routed_backward_op(
     grad: Tensor,
     x: Tensor,
+    codes: Tensor | None,
+    scales: Tensor | None,
     expert_idx: Tensor,
     weights: Tensor,
     gate_up: Tensor,
@@ -99,52 +136,65 @@ def routed_backward_op(
     order: Tensor,
     counts: Tensor,
     frozen: bool,
+    slots: int | None,
     quant: str,
+    expert_quant: str,
     limit: float | None,
     request: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of x, weights, gate_up and down; the last two are empty for frozen experts."""
-    plan, first, second = (
-        Plan(dest, order, counts),
-        multiplier(request, pre, gate_up),
-        multiplier(request, pre, down),
-    )
+    sorter = _Sorter(request, expert_idx, Bins(len(down), 0, len(down), kept=slots), Plan(dest, order, counts))
+    dgate_up, ddown = gate_up.new_empty(0), down.new_empty(0)
     # Each `del` frees T*k rows before the next are made.
-    grad_rows, _ = _rows(request, grad, expert_idx, len(down), "none", plan)
-    dhidden = second.grouped_mm(grad_rows, down, counts)
+    grad_rows = sorter.rows(grad) if expert_quant == "none" else sorter.codes(grad, expert_quant)
+    dhidden = matmul(request, grad_rows, down, counts, False, expert_quant)
     row_weights = take(weights.flatten(), order)
     dpre, hidden, dweights = activator(request, pre, limit).swiglu_backward(dhidden, pre, row_weights, limit)
     del dhidden
-    ddown = down.new_empty(0) if frozen else second.grouped_mm_weight(grad_rows, hidden, counts)
+    if not frozen:
+        grad_rows = grad_rows if isinstance(grad_rows, Tensor) else sorter.rows(grad)
+        ddown = multiplier(request, pre, down).grouped_mm_weight(grad_rows, hidden, counts).to(down.dtype)
     del grad_rows, hidden
-    if frozen:
-        dgate_up = gate_up.new_empty(0)
-    else:
-        dgate_up = first.grouped_mm_weight(dpre, _rows(request, x, expert_idx, len(down), quant, plan)[0], counts)
-    drows, dest = first.grouped_mm(dpre, gate_up, counts), dest.view(weights.shape)
-    dx = combiner(request, drows, dest).combine(drows, dest, torch.ones_like(weights))
-    return dx, take(dweights, plan.dest).view(weights.shape), dgate_up, ddown
+    if not frozen:
+        rows = sorter.rows(_tokens(x, codes, scales), quant)
+        dgate_up = multiplier(request, pre, gate_up).grouped_mm_weight(dpre, rows, counts).to(gate_up.dtype)
+        del rows
+    dx = sorter.summed(matmul(request, dpre, gate_up, counts, False, expert_quant), torch.ones_like(weights))
+    return dx, take(dweights, dest).view(weights.shape), dgate_up, ddown
+
+
+@routed_op.register_fake
+def _(x: Tensor, codes: Any, scales: Any, ids: Tensor, weights: Tensor, gate_up: Tensor, *rest: Any) -> Any:
+    rows = ids.numel() if rest[1] is None else rest[1]
+    plan = (ids.new_empty(size) for size in (ids.numel(), rows, gate_up.shape[0]))
+    return *like(x), x.new_empty(rows, gate_up.shape[1]), *plan
 
 
 @routed_backward_op.register_fake
-def _(grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> Any:
-    frozen = rest[4]
-    return *like(x, weights), *((x.new_empty(0), x.new_empty(0)) if frozen else like(gate_up, down))
+def _(grad: Tensor, *rest: Any) -> Any:
+    (weights, *matrices), frozen = rest[4:7], rest[11]
+    return *like(grad, weights), *(matrix.new_empty(0 if frozen else matrix.shape) for matrix in matrices)
+
+
+def _flops(weights: Tensor, gate_up: Tensor, down: Tensor, slots: int | None) -> int:
+    return 6 * (weights.numel() if slots is None else slots) * down.shape[1] * down.shape[2]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:5], *output[1:])
+    ctx.save_for_backward(*inputs[:7], *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.settings = inputs[5:]
+    ctx.settings = inputs[7:]
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return (None,) * 8
-    frozen = not any(ctx.needs_input_grad[3:5])
+        return (None,) * 12
+    frozen = not any(ctx.needs_input_grad[5:7])
     dx, dweights, *dexperts = routed_backward_op(grad, *ctx.saved_tensors, frozen, *ctx.settings)
-    return dx, None, dweights, *([None, None] if frozen else dexperts), None, None, None
+    return dx, None, None, None, dweights, *([None, None] if frozen else dexperts), *[None] * 5
 
 
 routed_op.register_autograd(_backward, setup_context=_save)
+routed_op.flops = lambda *args: _flops(*args[4:8])
+routed_backward_op.flops = lambda *args: _flops(*args[5:8], args[13]) * (1 if args[12] else 2)

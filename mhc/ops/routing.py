@@ -52,21 +52,23 @@ def dispatch(
     capacity: each expert keeps its first `capacity` slots, and is padded to as many.
     dequantize: return the values that the codes stand for, with smoothing and offset undone, in x's dtype
         and with a straight-through gradient.
-    check_ids: refuse ids outside -1 to `num_experts - 1`, which waits on the device. Unchecked, they get no row.
+    check_ids: refuse ids outside -1 to `num_experts - 1`, at the cost of a host sync. Unchecked, they get no row.
     """
     check_tokens(x, expert_idx)
     bins = _bins(num_experts, expert_range, capacity)
     scale, offset = _quant_inputs(x, bins, quant, scale, offset)
-    rows, scales, *plan = dispatch_op(x, expert_idx, scale, offset, *bins, quant, dequantize, check_ids, requested())
-    if capacity is not None:
-        rows = rows.view(bins.end - bins.start, capacity, x.shape[1])
+    settings = *bins[:4], quant, bool(dequantize), bool(check_ids), requested()
+    rows, scales, *plan = dispatch_op(x, expert_idx, scale, offset, *settings)
+    if bins.capacity is not None:
+        rows = rows.view(bins.end - bins.start, bins.capacity, x.shape[1])
     return Dispatched(rows, scales if quant in LARGEST_CODE else None, *plan)
 
 
-def combine(rows: Tensor, dest: Tensor, weights: Tensor) -> Tensor:
+def combine(rows: Tensor, dest: Tensor, weights: Tensor, *, check_dest: bool = True) -> Tensor:
     """`out[t] = sum_j weights[t, j] * rows[dest[t*k + j]]`: [T, dim], summed in fp32, in the rows' dtype.
 
     `rows` is [R, dim] or [experts, capacity, dim], and `dest` is `dispatch`'s: no two slots share a row.
+    check_dest: backward refuses any other `dest`, at the cost of a host sync.
     """
     checks.floating("rows (dequantise them first)", rows)
     rows = rows.flatten(0, 1) if rows.ndim == 3 else rows
@@ -76,7 +78,8 @@ def combine(rows: Tensor, dest: Tensor, weights: Tensor) -> Tensor:
     checks.indices("dest", dest)
     checks.shape("dest", dest, weights.shape if dest.ndim == 2 else (weights.numel(),), rows)
     checks.shape("weights", weights, weights.shape, rows)
-    return combine_op(rows, dest.reshape(weights.shape).int(), weights.to(compute_dtype(rows.dtype)), requested())
+    dest, weights = dest.reshape(weights.shape).int(), weights.to(compute_dtype(rows.dtype))
+    return combine_op(rows, dest, weights, bool(check_dest), requested())
 
 
 def check_tokens(x: Tensor, expert_idx: Tensor) -> None:
@@ -88,11 +91,13 @@ def check_tokens(x: Tensor, expert_idx: Tensor) -> None:
 
 
 def _bins(num_experts: int, expert_range: tuple[int, int] | None, capacity: int | None) -> Bins:
+    num_experts = checks.index("num_experts", num_experts)
     checks.whole("num_experts", num_experts)
-    span = (0, num_experts) if expert_range is None else tuple(expert_range)
+    span = (0, num_experts) if expert_range is None else tuple(checks.index("expert_range", i) for i in expert_range)
     if len(span) != 2 or not 0 <= span[0] < span[1] <= num_experts:
         raise UsageError(f"expert_range must be (start, end) with 0 <= start < end <= {num_experts}, not {span}")
     if capacity is not None:
+        capacity = checks.index("capacity", capacity)
         checks.whole("capacity", capacity, 0)
     return Bins(num_experts, span[0], span[1], capacity)
 
@@ -120,7 +125,7 @@ def _quant_inputs(
 
 
 def dispatcher(request: str, x: Tensor, top_k: int, bins: Bins, quant: str, smoothed: bool = False) -> ModuleType:
-    t, dim = x.shape
+    (t, dim), bins = x.shape, Bins(*bins[:4])  # How many slots are kept has no bearing on the choice.
     call = Call("dispatch", x.device, x.dtype, t, dim, top_k=top_k, quant=quant, smoothed=smoothed, bins=bins)
     return choose(request, call)
 
@@ -190,36 +195,38 @@ def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 def _dispatch_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     (dest,) = ctx.saved_tensors
     ones = grad.new_ones(dest.shape, dtype=compute_dtype(grad.dtype))
-    return combine_op(grad, dest, ones, ctx.request), *[None] * 11
+    return combine_op(grad, dest, ones, False, ctx.request), *[None] * 11
 
 
 dispatch_op.register_autograd(_dispatch_backward, setup_context=_save_dispatch)
 
 
 @op("combine")
-def combine_op(rows: Tensor, dest: Tensor, weights: Tensor, request: str) -> Tensor:
-    if dest.device.type == "cpu":  # Elsewhere this would wait on the device.
+def combine_op(rows: Tensor, dest: Tensor, weights: Tensor, check_dest: bool, request: str) -> Tensor:
+    if dest.device.type == "cpu":  # Elsewhere this would be a host sync.
         _check_range("dest", dest, rows.shape[0])
     return combiner(request, rows, dest).combine(rows, dest, weights)
 
 
 @op("combine_backward")
 def combine_backward_op(
-    grad: Tensor, rows: Tensor, dest: Tensor, weights: Tensor, request: str
+    grad: Tensor, rows: Tensor, dest: Tensor, weights: Tensor, check_dest: bool, request: str
 ) -> tuple[Tensor, Tensor]:
+    if check_dest and (shared := (dest.cpu().flatten().add(1).bincount()[1:] > 1).nonzero()).numel():
+        raise UsageError(f"combine has no gradient when slots share a row, and dest names row {int(shared[0])} twice")
     return combiner(request, rows, dest).combine_backward(grad, rows, dest, weights)
 
 
 def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.request = inputs
-    ctx.save_for_backward(*tensors)
+    ctx.save_for_backward(*inputs[:3])
+    ctx.settings = inputs[3:]
 
 
 def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    drows, dweights = combine_backward_op(grad, *ctx.saved_tensors, ctx.request)
-    return drows, None, dweights, None
+    drows, dweights = combine_backward_op(grad, *ctx.saved_tensors, *ctx.settings)
+    return drows, None, dweights, None, None
 
 
 combine_op.register_fake(lambda rows, dest, *_: rows.new_empty(dest.shape[0], rows.shape[1]))
-combine_backward_op.register_fake(lambda grad, rows, dest, weights, _: like(rows, weights))
+combine_backward_op.register_fake(lambda grad, rows, dest, weights, *_: like(rows, weights))
 combine_op.register_autograd(_combine_backward, setup_context=_save_combine)

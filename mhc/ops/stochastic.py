@@ -21,7 +21,7 @@ def sinkhorn(h_res: Tensor, sinkhorn_iters: int = 20, eps: float = 1e-6) -> Tens
     rows and columns, with eps added to every sum. The gradient is that of these finite steps.
     """
     logits = _checked(h_res, sinkhorn_iters, eps)
-    return sinkhorn_op(logits, sinkhorn_iters, eps, requested()).view(h_res.shape)
+    return sinkhorn_op(logits, int(sinkhorn_iters), float(eps), requested()).view(h_res.shape)
 
 
 def sinkhorn_knopps(h_res: Tensor, sinkhorn_iters: int = 20, eps: float = 1e-6) -> Tensor:

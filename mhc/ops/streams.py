@@ -22,12 +22,12 @@ MOST_LITE_STREAMS = 6
 
 
 class ReadState(NamedTuple):
-    """What a linked read hands to its write."""
+    """What a read hands to its write. Only a linked read has a port."""
 
     x: Tensor
     post: Tensor
     res: Tensor
-    port: Tensor
+    port: Tensor | None
 
 
 def read_streams(
@@ -52,11 +52,16 @@ def write_streams(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
 
 
 def linked_read(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing) -> tuple[Tensor, ReadState]:
-    return unflatten_read(x, read_op(*read_inputs(x, weight, bias, scale, mixing), *mixing, requested()))
+    """A read whose write sends no gradient through the state's x and res: edits to those pass it straight through."""
+    h, _, post, res, port, *_ = read_op(*read_inputs(x, weight, bias, scale, mixing), *[None] * 5, *mixing, requested())
+    h, post, res = (part.view(*x.shape[:-2], *part.shape[1:]) for part in (h, post, res))
+    return h, ReadState(x, post, res, port)
 
 
 def linked_write(state: ReadState, y: Tensor) -> Tensor:
-    return _write(state.x.detach(), y, state.post, state.res.detach(), state.port)
+    """The write for any state, linked or not."""
+    x, res = (state.x, state.res) if state.port is None else (state.x.detach(), state.res.detach())
+    return _write(x, y, state.post, res, state.port)
 
 
 def coefficients(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing) -> tuple[Tensor, ...]:
@@ -99,11 +104,6 @@ def read_inputs(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: 
     return by_token(x, 2), *(tensor.to(compute_dtype(x.dtype)) for tensor in (weight, bias, scale))
 
 
-def unflatten_read(x: Tensor, results: tuple[Tensor, ...]) -> tuple[Tensor, ReadState]:
-    h, post, res = (part.view(*x.shape[:-2], *part.shape[1:]) for part in results[:3])
-    return h, ReadState(x, post, res, results[3])
-
-
 def by_token(tensor: Tensor, axes: int) -> Tensor:
     """Join all but the last `axes` axes into one."""
     if tensor.ndim == axes + 1:
@@ -120,15 +120,16 @@ def _check_streams(x: Tensor) -> None:
 def _write(x: Tensor, y: Tensor, post: Tensor, res: Tensor, port: Tensor | None) -> Tensor:
     _check_streams(x)
     *leading, n, dim = x.shape
-    checks.floating("y, the branch's output,", y)
-    checks.shape("y, the branch's output,", y, (*leading, dim), x)
     checks.shape("post", post, (*leading, n), x)
     checks.shape("res", res, (*leading, n, n), x)
-    return write_op(by_token(x, 2), *write_inputs(x, y, post, res), port, requested()).view(x.shape)
+    y, dtype = branch_output(y, (*leading, dim), x), compute_dtype(x.dtype)
+    post, res = by_token(post, 1).to(dtype), by_token(res, 2).to(dtype)
+    return write_op(by_token(x, 2), y, post, res, port, requested()).view(x.shape)
 
 
-def write_inputs(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    dtype = compute_dtype(x.dtype)
-    if compute_dtype(y.dtype) != dtype:  # Back ends mix fp32 and the half dtypes, but not fp64.
-        y = y.to(dtype)
-    return by_token(y, 1), by_token(post, 1).to(dtype), by_token(res, 2).to(dtype)
+def branch_output(y: Tensor, shape: tuple[int, ...], x: Tensor) -> Tensor:
+    """y, checked, with one token axis, and in a dtype that can be written to the streams x."""
+    checks.floating("y, the branch's output,", y)
+    checks.shape("y, the branch's output,", y, shape, x)
+    # Back ends mix fp32 and the half dtypes, but not fp64.
+    return by_token(y if compute_dtype(y.dtype) == compute_dtype(x.dtype) else y.to(compute_dtype(x.dtype)), 1)

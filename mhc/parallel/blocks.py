@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.utils._pytree import tree_map_only
 
+from mhc import private
 from mhc.nn import HyperConnection, HyperSequential, MoE, Router
 
 STACKS = (nn.ModuleList, nn.ModuleDict, nn.Sequential, HyperSequential)
@@ -19,11 +19,10 @@ def shard_blocks(model: nn.Module, mesh: DeviceMesh, ignored: set[nn.Parameter])
     """Apply FSDP to each block, and then to the model, which takes the weights that are in none."""
     units = [*_blocks(model), model]
     for unit in units:
-        unit.register_forward_hook(_without_views)
+        routers = [module for module in unit.modules() if isinstance(module, Router)]
+        unit.register_forward_hook(partial(_show_outputs, routers))
         fully_shard(unit, mesh=mesh, ignored_params=ignored)
-        for module in unit.modules():
-            if isinstance(module, Router):
-                module.register_forward_hook(partial(_watch_loss, unit))
+        unit.register_forward_hook(_own_output)
     model.register_forward_hook(_reshard_after_inference)
 
 
@@ -52,15 +51,20 @@ def _uses(module: nn.Module) -> Counter[nn.Parameter]:
     return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
 
 
-def _without_views(unit: nn.Module, inputs: Any, output: Any) -> Any:
-    """FSDP starts a unit's backward from a hook on its output, and changing a view in place would drop that hook."""
-    return tree_map_only(Tensor, lambda out: out.clone() if out.requires_grad and out._is_view() else out, output)
+@torch.compiler.disable
+def _show_outputs(routers: list[Router], unit: nn.Module, inputs: Any, output: Any) -> tuple[Any, list[Any]]:
+    """FSDP starts a unit's backward from hooks on its outputs. Backward may start from the routers' losses alone."""
+    routings = [entry.routing for router in routers for entry in router.ledger.waiting()]
+    return _without_views(output), [(routing.loss, routing.logits, routing.scores) for routing in routings]
 
 
-def _watch_loss(unit: Any, router: Router, inputs: Any, output: Any) -> None:
-    """A router's loss is an output that FSDP does not see, and backward may start from it alone."""
-    if router.loss is not None:
-        unit._get_fsdp_state()._register_pre_backward_hook(router.loss)
+def _own_output(unit: nn.Module, inputs: Any, outputs: tuple[Any, list[Any]]) -> Any:
+    return outputs[0]
+
+
+def _without_views(output: Any) -> Any:
+    """Changing a view in place would drop FSDP's hook on it."""
+    return private.map_tensors(lambda out: out.clone() if out.requires_grad and private.is_view(out) else out, output)
 
 
 def _reshard_after_inference(model: Any, inputs: Any, output: Any) -> None:

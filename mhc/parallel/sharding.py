@@ -16,13 +16,20 @@ from mhc.errors import UsageError
 from mhc.nn import Experts, MoE
 from mhc.ops import checks
 from mhc.parallel.blocks import shard_blocks
-from mhc.parallel.experts import ShardedExperts
+from mhc.parallel.experts import shard_experts
 from mhc.parallel.parameters import REPLICATE, SHARD, distribute, expose_as_local
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def shard_model(model: Model, experts: int = 1, *, device_type: str | None = None, quantize_all: bool = False) -> Model:
+def shard_model(
+    model: Model,
+    experts: int = 1,
+    *,
+    device_type: str | None = None,
+    quantize_all: bool = False,
+    exchange_chunks: int = 1,
+) -> Model:
     """Make `model` train in parallel on all ranks, in place, starting from rank 0's weights. Every rank calls this.
 
     Each rank then feeds it different data, and gets the gradient of the mean of the ranks' losses. Parameters
@@ -33,12 +40,14 @@ def shard_model(model: Model, experts: int = 1, *, device_type: str | None = Non
     device_type: where to train, such as "cuda". By default the accelerator that the model is on, or else the
         one that the process group's back end serves, or else the CPU.
     quantize_all: each layer's `quant` also holds for the return trip and both gradient exchanges.
+    exchange_chunks: tokens travel in this many pieces, each while the experts compute another.
     """
     layers = {
         f"layer {name!r}" if name else "the model": layer
         for name, layer in model.named_modules()
         if isinstance(layer, MoE)
     }
+    checks.whole("exchange_chunks", exchange_chunks)
     _check(model, layers, experts, quantize_all)
     shape = (dist.get_world_size() // experts, experts)
     mesh = init_device_mesh(device_type or _device_type(model), shape, mesh_dim_names=(REPLICATE, SHARD))
@@ -48,7 +57,7 @@ def shard_model(model: Model, experts: int = 1, *, device_type: str | None = Non
     split = {weight for layer in routed for weight in layer.experts.parameters()}
     ours = _distribute(model, mesh, split, whole=_unfit_for_fsdp(model, split))
     for layer in routed:
-        layer.experts = ShardedExperts(layer.experts, quantize_all)
+        shard_experts(layer, mesh.get_group(SHARD), chunks=exchange_chunks, quantize_all=quantize_all)
     shard_blocks(model, mesh, ignored=ours)
     return model
 
@@ -77,15 +86,27 @@ def _check(model: nn.Module, layers: dict[str, MoE], experts: int, quantize_all:
             raise UsageError(
                 f"experts={experts} ranks do not divide the {layer.router.num_experts} experts of {name}: {remedy}"
             )
-        if experts > 1 and (type(layer.experts) is not Experts):
-            raise UsageError(
-                f"the experts of {name} are a {type(layer.experts).__name__}, and only mhc.nn.Experts can be "
-                "shared out: use experts=1"
-            )
-        if quantize_all and layer.experts.quant == "none":
+        if experts > 1:
+            _check_shardable(name, layer)
+        if quantize_all and layer.quant == "none":
             raise UsageError(
                 f"quantize_all extends a layer's quant to every exchange, but {name} has quant='none': "
                 "set quant to int8 or fp8"
+            )
+
+
+def _check_shardable(name: str, layer: MoE) -> None:
+    kind, count = type(layer.experts), layer.router.num_experts
+    if not layer.own_experts and kind is not Experts:
+        raise UsageError(
+            f"the experts of {name} were replaced by a {kind.__name__}, which cannot be sharded: "
+            "give it forward(rows, counts) and pass it as MoE(experts=...), or use experts=1"
+        )
+    for key, weight in layer.experts.named_parameters():
+        if weight.shape[:1] != (count,):
+            raise UsageError(
+                f"the experts of {name} are sharded along each parameter's first axis, which must have their "
+                f"{count} entries, but {key} has shape {list(weight.shape)}"
             )
 
 

@@ -9,7 +9,7 @@ import torch
 
 import mhc
 from benchmarks.peers import randomised
-from mhc.ops.library import OVERLOAD
+from mhc.ops.library import CACHE_TAG
 from tests.compare import assert_near, forward_backward
 
 
@@ -61,7 +61,7 @@ import torch, mhc
 torch.manual_seed(0)
 x = torch.randn(3, 4, 4, requires_grad=True)
 torch.compile(mhc.ops.sinkhorn, fullgraph=True)(x).backward(torch.randn(3, 4, 4))
-print(mhc.ops.library.OVERLOAD, x.grad.abs().sum().item())
+print(mhc.ops.library.CACHE_TAG, x.grad.abs().sum().item())
 """
 
 
@@ -77,13 +77,34 @@ def test_inductors_cache_cannot_serve_an_old_backward(tmp_path):
         source.read_text().replace("return sinkhorn_backward_op(grad,", "return sinkhorn_backward_op(2 * grad,")
     )
     after = run()
-    assert before[0] == OVERLOAD != after[0]
+    assert before[0] == CACHE_TAG != after[0]
     assert float(after[1]) == pytest.approx(2 * float(before[1]))
 
 
-def test_compiled_graphs_name_the_ops_by_their_source():
-    """Inductor's cache key holds the graph's text, so this name is what keeps an old backward from being served."""
-    graphs = []
+def test_compiling_puts_the_ops_source_into_inductors_cache_key():
+    """The key holds the graph's text but no op's code, so this is what keeps an old backward from being served."""
+    seen = []
+
+    def backend(graph, _):
+        seen.extend([graph.code, torch.compiler.config.cache_key_tag])
+        return graph
+
     torch.compiler.reset()
-    torch.compile(mhc.ops.sinkhorn, backend=lambda graph, _: graphs.append(graph) or graph)(torch.randn(3, 4, 4))
-    assert f"mhc.sinkhorn.{OVERLOAD}" in graphs[0].code
+    with torch.compiler.config.patch(cache_key_tag="theirs"):
+        torch.compile(mhc.ops.sinkhorn, backend=backend)(torch.randn(3, 4, 4))
+    assert "mhc.sinkhorn.default" in seen[0]
+    assert seen[1] == "theirs" + CACHE_TAG
+
+
+LOAD = "import sys, torch, mhc; print(torch.export.load(sys.argv[1]).module()(torch.ones(3, 4, 8)).sum().item())"
+
+
+@pytest.mark.slow
+def test_an_exported_program_loads_after_the_ops_are_edited(tmp_path):
+    model, x = layers(recompute=False).eval(), torch.ones(3, 4, 8)
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
+    shutil.copytree(Path(mhc.__file__).parent, tmp_path / "mhc")
+    with (tmp_path / "mhc/ops/routed.py").open("a") as source:
+        source.write("# edited\n")
+    printed = subprocess.check_output([sys.executable, "-B", "-c", LOAD, "model.pt2"], cwd=tmp_path, text=True)
+    assert float(printed) == pytest.approx(model(x).sum().item(), rel=1e-4)

@@ -18,6 +18,12 @@ IDS = torch.tensor([[0, 2], [2, -1], [1, 0]])
 DEST = torch.tensor([0, 3, 4, -1, 2, 1], dtype=torch.int32)
 
 
+def stacked(stack, x, *parameters):
+    """One connection five times over, so that some reads are fused and some replayed."""
+    model = stack(*[mhc.HyperConnection(2, torch.sin, streams=3, sinkhorn_iters=2)] * 5, recompute=True)
+    return torch.func.functional_call(model, dict(zip(("0.weight", "0.bias", "0.scale"), parameters, strict=True)), x)
+
+
 def cases():
     r = torch.randn
     yield "sinkhorn", lambda x: ops.sinkhorn(x, 3), [r(2, 3, 3)]
@@ -25,6 +31,8 @@ def cases():
     yield "write", ops.write_streams, [r(2, 3, 2), r(2, 2), r(2, 3), r(2, 3, 3)]
     for kind in ("mhc", "hc", "identity", "lite"):
         yield kind, functools.partial(connection, kind=kind), [r(2, 3, 2), *reference.parameters(3, 2, kind)]
+    for stack in (mhc.HyperSequential, mhc.SinglePassSequential):
+        yield stack.__name__, functools.partial(stacked, stack), [r(2, 3, 2), *reference.parameters(3, 2)]
     yield "dispatch", lambda x: ops.dispatch(x, IDS, 3, capacity=1).rows, [r(3, 2)]
     yield "combine", ops.combine, [r(6, 2), DEST, r(3, 2)]
     yield "swiglu", lambda pre: ops.swiglu(pre, 0.7), [r(3, 8)]
@@ -52,21 +60,17 @@ def test_sinkhorn_knopps_is_always_portable():
 def registered():
     r, bins = torch.randn, (3, 0, 3, None)
     x, y, post, res = r(3, 4, 5), r(3, 5), r(3, 4), r(3, 4, 4)
+    tokens, ids, *weights = expert_inputs(3, 5, 4, x.dtype)
     return {
         "sinkhorn": (stochastic.sinkhorn_op, res, 5, 1e-6),
-        "read": (stream_ops.read_op, x, *reference.parameters(4, 5), "mhc", 5, 1e-6, 1e-6),
+        "read": (stream_ops.read_op, x, *reference.parameters(4, 5), *[None] * 5, "mhc", 5, 1e-6, 1e-6),
         "write": (stream_ops.write_op, x, y, post, res, None),
         "dispatch": (routing.dispatch_op, y, IDS, None, None, *bins, "none", False, True),
         "dispatch-int8": (routing.dispatch_op, y, IDS, None, None, *bins, "int8", True, True),
-        "combine": (routing.combine_op, r(6, 5), DEST.view(3, 2), r(3, 2)),
+        "combine": (routing.combine_op, r(6, 5), DEST.view(3, 2), r(3, 2), True),
         "swiglu": (experts.swiglu_op, r(3, 8), None),
-        "grouped": (experts.grouped_op, y, r(2, 4, 5), torch.tensor([2, 1], dtype=torch.int32), True),
-        "routed": (
-            routed.routed_op,
-            *(t if t.is_floating_point() else t.int() for t in expert_inputs(3, 5, 4, x.dtype)),
-            "int8",
-            None,
-        ),
+        "grouped": (experts.grouped_op, y, r(2, 4, 5), torch.tensor([2, 1], dtype=torch.int32), True, "none"),
+        "routed": (routed.routed_op, tokens, None, None, ids.int(), *weights, None, "int8", "none", None),
     }
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from mhc import ops
 from mhc.errors import UsageError
 from tests.compare import assert_near, forward_backward
-from tests.contract.conftest import Backend
+from tests.contract.backend import Backend
 from tests.contract.test_routing import MODES, check_dispatch, quantiser
 
 
@@ -27,7 +27,7 @@ def test_dispatch_at_generated_sizes(name, tokens, dim, k, experts, mode, dtype,
     end = data.draw(st.integers(start + 1, experts))
     x, expert_idx = torch.randn(tokens, dim).to(dtype), torch.randint(-1, experts, (tokens, k))
     options = {"expert_range": (start, end), "capacity": capacity, **quantiser(mode, dim, end - start)}
-    check_dispatch(Backend(name, "cpu"), x, expert_idx, experts, **options)
+    check_dispatch(Backend(name, "cpu", set(), lambda call: False), x, expert_idx, experts, **options)
 
 
 @pytest.mark.parametrize("mode", MODES)

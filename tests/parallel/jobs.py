@@ -20,7 +20,7 @@ import mhc
 from benchmarks import exchange
 from examples import expert_parallel
 from mhc.errors import UsageError
-from mhc.ops import replay
+from mhc.ops import chain
 from mhc.parallel import shard_model
 from mhc.training.muon import Muon
 
@@ -243,7 +243,7 @@ def layout(experts):
     with torch.no_grad():
         logits = model(batch())
     stored = {name: w.to_local().untyped_storage().nbytes() / w.nbytes for name, w in model.named_parameters()}
-    with patch.object(replay, "_replay", wraps=replay._replay) as replays:
+    with patch.object(chain, "_replay", wraps=chain._replay) as replays:
         cross_entropy(model, batch()).backward()
     units = [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]
     return {"logits": logits, "stored": stored, "units": units, "replays": replays.call_count}

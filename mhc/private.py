@@ -1,0 +1,124 @@
+"""Every private name of torch that mhc uses. tests/test_private.py has a test for each.
+
+A shortcut answers as if the slow, public way were needed when its name is gone. The rest have no public form.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Result = TypeVar("Result")
+
+# Shortcuts
+
+
+def intercepted(tensors: Iterable[Tensor]) -> bool:
+    """Whether a mode or transform wants to see an op on these tensors, or their memory does not hold their values."""
+    try:
+        wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+        return torch._C._len_torch_dispatch_stack() > 0 or any(t._is_zerotensor() or wrapped(t) for t in tensors)
+    except AttributeError:
+        return True
+
+
+def transforming() -> bool:
+    """Whether this runs under `torch.func.grad`, `vmap` or the like."""
+    try:
+        return torch._C._are_functorch_transforms_active()
+    except AttributeError:
+        return True
+
+
+def is_view(tensor: Tensor) -> bool:
+    try:
+        return tensor._is_view()
+    except AttributeError:
+        return True
+
+
+def only_runs_forward(module: nn.Module) -> bool:
+    """Whether calling the module does nothing but run its `forward`: it has no hooks, and no `compile()` of its own."""
+    every = nn.modules.module
+    try:
+        return module._compiled_call_impl is None and not (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or every._global_forward_hooks
+            or every._global_forward_pre_hooks
+            or every._global_backward_hooks
+            or every._global_backward_pre_hooks
+        )
+    except AttributeError:
+        return False
+
+
+# With no public form
+
+
+def recomputing() -> bool:
+    """Whether this forward runs inside a backward pass. Compiled code cannot ask, but an op within it can."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def in_autograd_function() -> bool:
+    """Whether this runs in the forward of an `autograd.Function`, as reentrant checkpointing's first pass does."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def unseen_by_modes() -> AbstractContextManager[Any]:
+    """A context whose ops selective checkpointing does not count, so that a recomputation may leave them out."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes() if intercepted(()) else nullcontext()
+
+
+def with_side_effects(function: Callable[..., Result], *args: Any) -> Result:
+    """Call a function that sets attributes, which `torch.compile` otherwise refuses within a checkpointed region."""
+    if not torch.compiler.is_dynamo_compiling():
+        return function(*args)
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """The function of every tensor in nested containers, of the kinds that FSDP also looks into."""
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(Tensor, function, tree)
+
+
+def unwrapped_name(name: str) -> str:
+    """A module's or weight's name without what `torch.compile` and `checkpoint_wrapper` put into it."""
+    return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
+
+
+def compiler_loaded() -> bool:
+    """Whether anything can have been compiled. Asking `torch.compiler` would import the compiler."""
+    return "torch._dynamo" in sys.modules
+
+
+def tell_flop_counters(op: Any, flops: Callable[..., int]) -> None:
+    """Give the open `FlopCounterMode`s an op's formula. Their public registry would import Triton with mhc."""
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+    for mode in _get_current_dispatch_mode_stack():
+        if (registry := getattr(getattr(mode, "counter", None), "flop_registry", None)) is not None:
+            registry.setdefault(op, lambda *args, out_val: flops(*args))
+
+
+class ConvertsOwnTensors(nn.Module):
+    """A module with a say in what `.to()`, `.half()` and the like make of its own tensors."""
+
+    def converted(self, convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        return convert(tensor)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        return super()._apply(functools.partial(self.converted, fn), recurse=False)

@@ -1,0 +1,212 @@
+"""A router's loss and load under recomputation, compilation, and several calls at once."""
+
+import copy
+import gc
+import warnings
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import mhc
+from mhc import reference
+from mhc.errors import UsageError
+from mhc.nn import BalanceLoss
+from tests.compare import assert_near
+
+recomputed = partial(checkpoint, use_reentrant=False)
+compiled = partial(torch.compile, backend="aot_eager", fullgraph=True)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    torch.compiler.reset()
+
+
+def layer(scope="sequence", **options):
+    torch.manual_seed(0)
+    moe = mhc.MoE(16, 8, 4, 2, losses=BalanceLoss(1.0, scope), **options)
+    torch.nn.init.normal_(moe.router.weight, std=0.5)
+    return moe
+
+
+def inputs(count):
+    return [(torch.randn(2, 6, 16) + torch.randn(16)).requires_grad_() for _ in range(count)]
+
+
+def step(moe, call, xs, ask_after_each=False):
+    """Several forwards, one backward, and one update: the loss, the gradients, the load and the bias."""
+    outs, aux = [], 0
+    for x in xs:
+        outs.append(call(x))
+        aux = aux + (mhc.aux_loss(moe) if ask_after_each else 0)
+    aux = aux + mhc.aux_loss(moe)
+    grads = torch.autograd.grad(3 * aux + sum(out.square().sum() for out in outs), [*xs, *moe.parameters()])
+    assert mhc.aux_loss(moe) == 0
+    load = moe.router.load
+    mhc.update_balance(moe)
+    return [aux, *grads, load, moe.router.bias.clone()]
+
+
+def saving_matmuls():
+    def policy(ctx, op, *args, **kwargs):
+        saved = op in (torch.ops.aten.mm.default, torch.ops.aten.add.Tensor, torch.ops.aten.sum.dim_IntList)
+        return CheckpointPolicy.MUST_SAVE if saved else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
+
+
+WAYS = {
+    "checkpoint": lambda moe: partial(recomputed, moe),
+    "selective": lambda moe: partial(recomputed, moe, context_fn=saving_matmuls),
+    "compile": compiled,
+    "compile around checkpoint": lambda moe: compiled(lambda x: recomputed(moe, x)),
+    "compile around wrapper": lambda moe: compiled(checkpoint_wrapper(moe)),
+    "compile around selective": lambda moe: compiled(lambda x: recomputed(moe, x, context_fn=saving_matmuls)),
+    "checkpoint around compile": lambda moe: partial(recomputed, compiled(moe)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_of_running_gives_eagers_step(way):
+    plain, other, xs = layer("global"), layer("global"), inputs(2)
+    call = WAYS[way](other)
+    for ask_after_each in (True, False):
+        got, want = step(other, call, xs, ask_after_each), step(plain, plain, xs, ask_after_each)
+        assert_near(got, want, 1e-5)
+        assert got[-2].sum() == 2 * 12 * 2
+
+
+def test_aux_loss_within_the_compiled_function():
+    def loss(moe, x):
+        return recomputed(moe, recomputed(moe, x)).square().sum() + mhc.aux_loss(moe)
+
+    plain, other, (x,), graph = layer(), layer(), inputs(1), compiled(loss)
+    for _ in range(2):
+        got, want = (torch.autograd.grad(f(moe, x), moe.router.weight) for f, moe in [(graph, other), (loss, plain)])
+        assert_near(got, want, 1e-5)
+    assert mhc.aux_loss(other) == 0
+
+
+def test_compiled_layers_share_one_graph():
+    graphs, (x,) = [], inputs(1)
+    shared = torch.compile(lambda moe, x: moe(x), backend=lambda graph, _: graphs.append(graph) or graph)
+    for moe in (layer(), layer(), layer()):
+        for _ in range(2):
+            step(moe, partial(shared, moe), [x])
+    assert len(graphs) == 1
+
+
+class Listing(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops += [op] * (op is not torch.ops.aten.detach.default)  # Checkpointing's own.
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("options", [{}, {"balancer": "quantile", "capacity_factor": 1.0, "scope": "global"}], ids=str)
+def test_a_recomputation_runs_the_ops_of_the_first_pass(options):
+    moe, first, second = layer(**options), Listing(), Listing()
+    with torch.utils.checkpoint.set_checkpoint_early_stop(False):
+        recomputed(moe, *inputs(1), context_fn=lambda: (first, second)).sum().backward()
+    assert len(first.ops) > 20
+    assert first.ops == second.ops
+
+
+@pytest.mark.parametrize("wrap", [lambda moe: moe, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize("quiet", [torch.no_grad, torch.inference_mode])
+def test_a_pass_without_gradients_leaves_no_trace(wrap, quiet):
+    plain, other, (x, y) = layer(), layer(), inputs(2)
+    call = wrap(other)
+
+    def with_a_reference_pass(x):
+        out = call(x)
+        with quiet():
+            call(y)
+        return out
+
+    assert_near(step(other, with_a_reference_pass, [x]), step(plain, plain, [x]), 1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda moe: moe, compiled], ids=["eager", "compiled"])
+def test_a_layer_called_three_times_balances_each_call(wrap):
+    moe, (x,), want = layer("micro-batch"), inputs(1), 0
+    call = wrap(moe)
+    for _ in range(3):
+        ids, _, scores = reference.route(x.flatten(0, 1), moe.router.weight, moe.router.bias, 2)
+        want, x = want + reference.balance_loss(scores, ids), x + call(x)
+    got = mhc.aux_loss(moe)
+    assert_near(got, want, 1e-5)
+    assert_near(*(torch.autograd.grad(loss, moe.router.weight, retain_graph=True) for loss in (got, want)), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "backward", "most"), [(None, False, 1), (None, True, 1), (compiled, True, 2), (compiled, False, 10)]
+)
+def test_nothing_piles_up_for_one_who_never_asks(wrap, backward, most):
+    moe, seen, kept = layer(), [], []
+    call = moe if wrap is None else wrap(moe)
+    gc.disable()
+    try:
+        for _ in range(20):
+            (x,) = inputs(1)
+            seen.append(weakref.ref(x))
+            loss = call(x).sum()
+            if backward:
+                loss.backward()
+        del x, loss
+        kept = [ref for ref in seen if ref() is not None]
+    finally:
+        gc.enable()
+    assert 1 <= len(kept) <= most
+    with pytest.warns(UserWarning, match="only the last 8") if most == 10 else warnings.catch_warnings(action="error"):
+        mhc.aux_loss(moe)
+
+
+def test_a_step_that_backward_has_passed_is_not_added_to_the_next():
+    moe, (x, y) = layer(), inputs(2)
+    earlier = moe(x).sum()
+    earlier.backward()
+    moe(y)
+    assert mhc.aux_loss(moe) == moe.router.route(y).loss
+
+
+def test_micro_batches_in_flight_give_the_gradients_of_one_after_another():
+    plain, piped, xs = layer("global"), layer("global"), inputs(3)
+    for x in xs:
+        (plain(x).sum() + mhc.aux_loss(plain)).backward()
+    for loss in reversed([recomputed(piped, x).sum() + mhc.aux_loss(piped) for x in xs]):
+        loss.backward()
+    assert_near(piped.router.weight.grad, plain.router.weight.grad, 1e-5)
+
+
+def test_reentrant_checkpointing_around_a_compiled_layer_is_refused_like_eager():
+    moe = layer()
+    out = checkpoint(compiled(moe), *inputs(1), use_reentrant=True)
+    with pytest.raises(UsageError, match="use_reentrant=False"):
+        mhc.aux_loss(moe)
+    out.sum().backward()
+    assert moe.router.load.sum() == 24
+
+
+def test_route_returns_loss_and_counts_and_records_nothing():
+    router, (x,) = layer("micro-batch").router, inputs(1)
+    routing = router.route(x)
+    assert routing.counts.tolist() == routing.expert_idx.flatten().bincount(minlength=4).tolist()
+    assert_near(routing.loss, reference.balance_loss(routing.scores, routing.expert_idx), 1e-6)
+    assert router.load is None
+    assert mhc.aux_loss(router) == 0
+
+
+def test_a_copy_has_a_ledger_of_its_own():
+    moe, (x,) = layer(), inputs(1)
+    twin = copy.deepcopy(moe)
+    compiled(twin)(x)
+    assert (moe.router.load, twin.router.load.sum()) == (None, 24)

@@ -1,0 +1,132 @@
+"""Each private name of torch that mhc uses still does what mhc.private says, and no other file uses one."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import mhc
+from mhc import private
+from tests.compare import forward_backward
+
+
+def asked_within(wrapper, question):
+    answers = []
+    wrapper(lambda x: answers.append(question()) or x.sin().sum())(torch.ones(2, requires_grad=True))
+    return answers
+
+
+def checkpointed(reentrant):
+    return lambda function: lambda x: checkpoint(function, x, use_reentrant=reentrant).backward()
+
+
+def test_intercepted():
+    assert not private.intercepted([torch.ones(2)])
+    assert private.intercepted([torch._efficientzerotensor(2)])
+    with FlopCounterMode(display=False):
+        assert private.intercepted([])
+
+
+def test_transforming():
+    assert not private.transforming()
+    assert asked_within(torch.func.grad, private.transforming) == [True]
+
+
+def test_is_view():
+    assert [private.is_view(tensor) for tensor in (torch.ones(2), torch.ones(2)[:1])] == [False, True]
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_only_runs_forward(kind):
+    module = nn.Identity()
+    assert private.only_runs_forward(module)
+    for register in (
+        getattr(module, f"register_{kind}_hook"),
+        getattr(nn.modules.module, f"register_module_{kind}_hook"),
+    ):
+        with register(print):
+            assert not private.only_runs_forward(module)
+    module.compile()
+    assert not private.only_runs_forward(module)
+
+
+def test_recomputing():
+    assert asked_within(checkpointed(False), private.recomputing) == [False, True]
+
+
+def test_in_autograd_function():
+    assert asked_within(checkpointed(True), private.in_autograd_function) == [True, False]
+    for quiet in (torch.no_grad, torch.inference_mode):
+        assert asked_within(quiet(), private.in_autograd_function) == [False]
+
+
+def test_unseen_by_modes_and_tell_flop_counters():
+    x = torch.ones(2, 2)
+    with FlopCounterMode(display=False) as counter:
+        private.tell_flop_counters(torch.ops.aten.sin, lambda x: 7)
+        x.sin()
+        with private.unseen_by_modes():
+            x @ x
+    assert counter.get_total_flops() == 7
+
+
+def test_with_side_effects():
+    module = nn.Identity()
+
+    def inner(x):
+        private.with_side_effects(setattr, module, "seen", x.sin())
+        return x.cos()
+
+    torch.compiler.reset()
+    x = torch.zeros((), requires_grad=True)
+    torch.compile(lambda x: checkpoint(inner, x, use_reentrant=False), fullgraph=True, backend="aot_eager")(x)
+    assert torch.autograd.grad(module.seen, x) == (1,)
+    assert private.compiler_loaded()
+
+
+def test_map_tensors():
+    assert private.map_tensors(torch.neg, {"a": [torch.ones(()), "b"]}) == {"a": [-1, "b"]}
+
+
+def test_unwrapped_name():
+    model = torch.compile(nn.Sequential(checkpoint_wrapper(nn.Linear(1, 1, bias=False))))
+    assert [private.unwrapped_name(name) for name, _ in model.named_parameters()] == ["0.weight"]
+
+
+def test_converts_own_tensors():
+    assert nn.Sequential(mhc.HyperConnection(2)).half()[0].weight.dtype == torch.float32
+
+
+def test_the_layers_give_the_same_without_the_shortcuts(monkeypatch):
+    moe = mhc.MoE(8, 4, 4, 2)
+    model, x = mhc.HyperSequential(mhc.HyperConnection(8, moe), mhc.HyperConnection(8, torch.sin)), torch.randn(3, 4, 8)
+    want = forward_backward(model, x, parameters=model.parameters())
+
+    class Renamed:
+        def __getattr__(self, name):
+            if name in ("_len_torch_dispatch_stack", "_are_functorch_transforms_active", "_global_forward_hooks"):
+                raise AttributeError(name)
+            found = getattr(self.real, name)
+            return renamed(found) if name in ("_C", "modules", "module") else found
+
+    def renamed(real):
+        wrapper = Renamed()
+        wrapper.real = real
+        return wrapper
+
+    monkeypatch.setattr(private, "torch", renamed(torch))
+    monkeypatch.setattr(private, "nn", renamed(nn))
+    assert private.transforming()
+    assert not private.only_runs_forward(moe)
+    assert all(map(torch.equal, forward_backward(model, x, parameters=model.parameters()), want))
+
+
+def test_no_other_file_names_a_private_part_of_torch():
+    pattern = re.compile(r"(?<!\")\btorch(\.\w+)*\._[a-zA-Z]")
+    files = [path for path in Path(mhc.__file__).parent.rglob("*.py") if path.name != "private.py"]
+    assert [path.name for path in files if pattern.search(path.read_text(encoding="utf-8"))] == []
