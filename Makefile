@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfi
 # Packages are compiled when first imported. Without that cache, each process takes over twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-slow lint bench
+.PHONY: train test test-slow lint bench docs
 
 train: .venv/installed
 	$(BIN)/python train.py $(ARGS)
@@ -25,6 +25,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+docs: .venv/installed-dev
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --fresh-env --conf-dir docs . build/docs
 
 .venv/installed-torch: constraints.txt
 	$(PYTHON) -m venv .venv

@@ -92,7 +92,8 @@ def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, words):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     tokenizer.train_from_iterator([jobs.TEXT], trainers.BpeTrainer(vocab_size=40, show_progress=False))
     tokenizer.save("distilbert/distilgpt2/tokenizer.json")
-    Path("notes.txt").write_text(jobs.TEXT)
+    for name in ("notes.txt", "web", "code", "books", "papers", "old", "books-val.txt"):
+        Path(name).write_text(jobs.TEXT[: 900 if "val" in name else None])
     Path("shards/0.jsonl.zst").write_bytes(zstandard.compress(json.dumps({"content": jobs.TEXT}).encode()))
     for name, count in (("train.bin", 500), ("val.bin", 30)):
         np.array(tokenizer.encode(jobs.TEXT).ids[:count], "<u2").tofile(name)
