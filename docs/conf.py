@@ -43,17 +43,18 @@ def add_front_page(app, error):
         shutil.copy(app.outdir / "README.html", app.outdir / "index.html")
 
 
-def set_arguments_apart(app, kind, name, target, options, lines):
+def as_restructured_text(app, kind, name, target, options, lines):
     """Our docstrings describe an argument on a line `name: ...`, which may go on indented. Make each a paragraph."""
 
     def paragraph(match):
         return f"\n**{match[1]}**: {' '.join(match[2].split())}\n"
 
     text = re.sub(r"(?m)^([a-z_]\w*(?:, \w+)*): (.*(?:\n +\S.*)*)", paragraph, "\n".join(lines))
+    text = re.sub(r"(?m)^(\S.*[^:\n])\n\n(?= {4}\S)", r"\1\n\n::\n\n", text)  # An indented block is code.
     lines[:] = re.sub(r"`([\w.]+)`(?=\w)", r"`\1`\\ ", text).split("\n")  # As in: two `Router`s.
 
 
 def setup(app):
     app.connect("source-read", add_navigation)
-    app.connect("autodoc-process-docstring", set_arguments_apart, priority=0)
+    app.connect("autodoc-process-docstring", as_restructured_text, priority=0)
     app.connect("build-finished", add_front_page)

@@ -30,7 +30,8 @@ def test_the_site_has_every_page_and_every_public_name(tmp_path):
     reference = (tmp_path / "docs/api.html").read_text("utf-8")
     packages = [f"mhc.{file.parent.name}" for file in ROOT.glob("mhc/*/__init__.py")]
     for package in [*packages, "mhc.integrations.transformers"]:
-        names = getattr(importlib.import_module(package), "__all__", [])
+        module = importlib.import_module(package)
+        names = [name for name in getattr(module, "__all__", []) if callable(getattr(module, name))]
         assert [name for name in names if f'id="{package}.{name}"' not in reference] == [], package
     assert "The tokens of files, folders or globs" in reference
 

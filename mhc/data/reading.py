@@ -27,7 +27,7 @@ _OTHER_FORMATS = {
 # Any two bytes pass for UTF-16, so one-byte text inside it would be read as Chinese.
 _ONE_BYTE_WORDS = re.compile(rb"(?: [a-z]{2,15}[,.]?){4}")
 _SWAPPED_LINE_END = "\u0a00"  # No character has this code.
-codecs.register_error("mhc.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("mhc.nul", lambda error: ("\0", error.end))
 
 # Told how many bytes of the stored file have been read so far.
 Progress = Callable[[int], object]
@@ -41,7 +41,7 @@ def unpacked(path: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
         with path.open("rb") as file:
             if file.peek().startswith(b"version https://git-lfs."):
                 raise UsageError(f"{path} is a Git LFS pointer, not the data: run git lfs pull")
-            file.raw.name = ""  # xopen would go by the name before the content.
+            file.raw.name = ""  # type: ignore[attr-defined]  # xopen would go by the name before the content.
             named = "zst" if file.peek()[1:4] == b"\x2a\x4d\x18" else None  # xopen misses pzstd's first frame.
             # Bare ids can spell any signature: gzip's is GPT-2's token 35615.
             with file if suffix == ".bin" else xopen(file, "rb", threads=0, format=named) as content:

@@ -63,6 +63,10 @@ class ShardedTokens(NDArrayOperatorsMixin):
             done += len(part)
         return ids
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+        arrays = (np.asarray(value) if isinstance(value, ShardedTokens) else value for value in inputs)
+        return getattr(ufunc, method)(*arrays, **options)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)

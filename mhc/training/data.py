@@ -101,9 +101,9 @@ class TextData(LightningDataModule):
 
     def train_dataloader(self) -> Iterator[Batch]:
         """This rank's share of each step's batch, from the trainer's present step on."""
-        shape = {"batch_size": self.batch_size, "seq_len": self.seq_len, "rows": self._rows()}
+        shape: dict[str, Any] = {"batch_size": self.batch_size, "seq_len": self.seq_len, "rows": self._rows()}
         return (
-            _with_documents(self.train.batch(seed=self.seed, step=step, **shape), self._end_id)  # type: ignore[arg-type]
+            _with_documents(self.train.batch(seed=self.seed, step=step, **shape), self._end_id)
             for step in itertools.count(self.trainer.global_step)
         )
 

@@ -57,7 +57,7 @@ def evaluate(
     masked = saved.data.get("mask_documents", False) if mask_documents is None else mask_documents
     objective = Objective(saved.model, saved.tokenizer.vocab_size, masked)
 
-    reading = {
+    reading: dict[str, Any] = {
         "text_field": text_field or saved.data.get("text_field", "text"),
         "encoding": encoding or saved.data.get("encoding"),
     }

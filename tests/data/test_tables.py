@@ -50,6 +50,10 @@ def test_a_table_of_one_column_has_no_separator(write, read):
     assert read(write("a.csv", 'text\nhello, world; again\n"a ""b""\nc"\n')) == ["hello, world; again", 'a "b"\nc']
 
 
+def test_named_as_text_a_table_is_one_document(write, read):
+    assert read(write("a.csv.txt", table())) == [table()]
+
+
 def test_a_cell_may_be_long_and_a_file_empty(write, read, tmp_path):
     write("a.csv", f"text,id\n{'x' * 200_000},1\n")
     write("b.csv", "")
