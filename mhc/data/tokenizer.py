@@ -6,6 +6,7 @@ import os
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -143,9 +144,9 @@ def load_tokenizer(spec: str | os.PathLike[str]) -> Tokenizer:
         return ByteTokenizer()
     path = Path(os.path.expanduser(name))
     in_export = path.suffix in (".safetensors", ".onnx") or path.name in ("config.json", STATE_FILE)
-    if in_export and os.path.isfile(path.with_name(STATE_FILE)):
+    if in_export and _stored_state(path.parent) is not None:
         path = path.parent
-    if os.path.isfile(path / STATE_FILE):
+    if _stored_state(path) is not None:
         return tokenizer_from_folder(path)
     if os.path.isfile(path / DEFINITION_FILE):
         path /= DEFINITION_FILE
@@ -183,15 +184,25 @@ def tokenizer_from_state(state: Mapping[str, Any]) -> Tokenizer:
 
 
 def tokenizer_from_folder(folder: str | os.PathLike[str]) -> Tokenizer:
-    """The inverse of `Tokenizer.save`."""
-    path = Path(folder, STATE_FILE)
-    try:
-        state = json.loads(_read(path))
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path} is damaged: {error}") from error
+    """The inverse of `Tokenizer.save`. It also opens an export for transformers."""
+    state = _stored_state(Path(folder))
+    if state is None:
+        raise UsageError(f"cannot read the tokenizer {Path(folder, STATE_FILE)}: there is no such file")
     if isinstance(state, dict) and state.get("kind") == "tokenizers":
         state["definition"] = _read(Path(folder, DEFINITION_FILE))
     return tokenizer_from_state(state)
+
+
+def _stored_state(folder: Path) -> Any:
+    """An export for transformers has the state in its config, where `save_pretrained` keeps it."""
+    if os.path.isfile(path := folder / STATE_FILE):
+        try:
+            return json.loads(_read(path))
+        except json.JSONDecodeError as error:
+            raise UsageError(f"{path} is damaged: {error}") from error
+    with suppress(OSError, ValueError, AttributeError):
+        return json.loads((folder / "config.json").read_bytes()).get("mhc_tokenizer")
+    return None
 
 
 def _read(path: Path) -> str:

@@ -124,3 +124,12 @@ def test_a_bad_tokenizer_names_the_cause(write, tmp_path):
     ]:
         with pytest.raises(UsageError, match=message):
             data.load_tokenizer(spec)
+
+
+@pytest.mark.parametrize("name", [".", "config.json"])
+def test_an_export_for_transformers_gives_the_tokenizer_that_its_config_records(write, tokenizer_files, name):
+    folder = write("tokenizer.json", tokenizer_files["gpt2"].read_bytes()).parent
+    write("config.json", json.dumps({"mhc_tokenizer": {"version": 1, "kind": "tokenizers", "name": "a", "end_id": 5}}))
+    assert data.load_tokenizer(folder / name).end_id == 5
+    write("config.json", json.dumps({"mhc_tokenizer": {"version": 1, "kind": "bytes", "name": "bytes"}}))
+    assert data.load_tokenizer(folder / name).name == "bytes"
