@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -48,7 +50,7 @@ def test_bf16():
     assert_close(upcycle(dense, 4, 2)(x), dense(x), atol=4e-3, rtol=0.02)
 
 
-def test_in_a_model_the_experts_part_and_the_block_is_left_alone():
+def test_in_a_model_the_experts_diverge_and_the_block_is_left_alone():
     model = tiny.model("llama")
     expected, layer = model(tiny.tokens()).logits, model.model.layers[0]
     dense, before = layer.mlp, layer.mlp.down_proj.weight.clone()
@@ -68,8 +70,30 @@ def test_in_a_model_the_experts_part_and_the_block_is_left_alone():
         (lambda: nn.Linear(2, 2), {}, "Linear is not a SwiGLU block"),
         (lambda: Numbered().to("meta"), {}, "meta"),
         (Numbered, {"renormalize": False}, "sum to 1"),
+        (Numbered, {"hidden_dim": 10}, "hidden_dim=10.*hidden_dim=20.*use split"),
+        (Numbered, {"split": 3}, "split=3 does not divide"),
+        (Numbered, {"split": 5}, "multiple of 5"),
     ],
 )
 def test_refusals(block, options, message):
     with pytest.raises(UsageError, match=message):
         upcycle(block(), 4, 2, **options)
+
+
+@pytest.mark.parametrize(("experts", "top_k", "split"), [(8, 4, 4), (6, 4, 2), (4, 4, 4)])
+def test_finer_experts_keep_the_output_if_a_token_takes_whole_copies(experts, top_k, split):
+    dense, x = Numbered(), torch.randn(50, 32)
+    moe = upcycle(dense, experts, top_k, split=split)
+    assert moe.experts.down.shape == (experts, 32, 20 // split)
+    assert_close(moe(x), dense(x))
+
+
+def test_fewer_slices_than_a_copy_keep_its_mean():
+    dense, x = Numbered(), torch.randn(7, 32)
+    moe, outputs = upcycle(dense, 4, 2, split=4), []
+    moe.router.weight.data.zero_()
+    for pair in itertools.combinations(range(4), 2):
+        moe.router.bias.zero_()[list(pair)] = 1
+        outputs.append(moe(x))
+    assert not torch.allclose(outputs[0], outputs[1])
+    assert_close(torch.stack(outputs).mean(0), dense(x))

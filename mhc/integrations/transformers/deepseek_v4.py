@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mhc.backends import use_backend
 from mhc.errors import UsageError
-from mhc.integrations.transformers import layers, versions
+from mhc.integrations.transformers import layers, private, versions
 from mhc.integrations.transformers.retrofit import CONNECTIONS
 from mhc.nn import HyperConnection
 
@@ -41,7 +41,7 @@ def fuse_hyper_connections(model: Any) -> Any:
             theirs = getattr(layer, name)
             if not isinstance(theirs, their_class):
                 raise UsageError(f"{name} is wrapped in a {type(theirs).__name__}: fuse the model before wrapping it")
-            if hasattr(theirs, "_hf_hook") and any(parameter.is_meta for parameter in theirs.parameters()):
+            if private.offloaded(theirs):
                 raise UsageError("this model's connections are offloaded: load it with them in memory")
             if not swaps:
                 _rehearse(layer, their_class, inner.config)
@@ -72,8 +72,12 @@ class _V4Connection(HyperConnection):
         self.train(theirs.training)
 
     def __getattr__(self, name: str) -> Any:
-        renamed = name in THEIR_NAMES and name not in self._parameters
-        return super().__getattr__(THEIR_NAMES[name] if renamed else name)
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name not in THEIR_NAMES:
+                raise
+            return super().__getattr__(THEIR_NAMES[name])
 
 
 def _forward(

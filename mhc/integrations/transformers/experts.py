@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from mhc import ops
-from mhc.integrations.transformers import versions
+from mhc.integrations.transformers import private, versions
 from mhc.integrations.transformers.gates import swiglu_form
 
 IMPLEMENTATIONS = {"mhc": "none", "mhc_int8": "int8"}
@@ -42,7 +42,7 @@ def _forward(
 
 
 def _in_steps(experts: Any, x: Tensor, expert_idx: Tensor, weights: Tensor, quant: str) -> Tensor:
-    """Any family's experts: our dispatch, products and combine round the module's own gate and norm."""
+    """Any family's experts: our dispatch, matmuls and combine around the module's own gate and norm."""
     count = len(experts.down_proj)
     sent = ops.dispatch(x, expert_idx, count, quant=quant, dequantize=quant != "none", check_ids=False)
     # Rows past the kept ones are never combined, so any expert will do for them.
@@ -55,14 +55,11 @@ def _in_steps(experts: Any, x: Tensor, expert_idx: Tensor, weights: Tensor, quan
             rows = rows.add_(getattr(experts, f"{name}_bias").index_select(0, row_experts))
         return rows
 
-    name, activation = ("gate_up_proj", experts._apply_gate) if experts.has_gate else ("up_proj", experts.act_fn)
+    name, activation = ("gate_up_proj", private.gate_of(experts)) if experts.has_gate else ("up_proj", experts.act_fn)
     rows = project(sent.rows, name)
     # A gate is a few cheap elementwise steps, each of which would keep a copy of the rows.
     rows = checkpoint(activation, rows, use_reentrant=False) if torch.is_grad_enabled() else activation(rows)
     rows = project(rows, "down_proj")
     if experts.has_post_expert_norm:
-        if hasattr(experts, "_apply_post_expert_norm"):
-            rows = experts._apply_post_expert_norm(rows, row_experts)
-        else:  # Before there were norms with a weight for each expert.
-            rows = experts.post_expert_norm(rows)
+        rows = private.norm_after_experts(experts, rows, row_experts)
     return ops.combine(rows, sent.dest, weights)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from mhc.backends.portable.experts import swiglu
+from mhc.integrations.transformers.private import gate_of
 
 Form = tuple[bool, float | None]
 
@@ -16,9 +17,9 @@ _probed: WeakKeyDictionary[nn.Module, tuple[list[Any], Form]] = WeakKeyDictionar
 
 @torch.compiler.assume_constant_result
 def swiglu_form(experts: Any) -> Form:
-    """Whether `experts._apply_gate` is `ops.swiglu`, and with which limit. Changing a setting probes it again."""
+    """Whether the experts' gate is `ops.swiglu`, and with which limit. Changing a setting probes it again."""
     settings = [value for value in vars(experts).values() if isinstance(value, int | float | None)]
-    settings += [getattr(experts, "act_fn", None), getattr(experts._apply_gate, "__func__", experts._apply_gate)]
+    settings += [getattr(experts, "act_fn", None), getattr(gate_of(experts), "__func__", gate_of(experts))]
     if experts not in _probed or _probed[experts][0] != settings:
         _probed[experts] = settings, _probe(experts)
     return _probed[experts][1]
@@ -34,7 +35,7 @@ def _probe(experts: Any) -> Form:
     # A clamp shows as the ratio of the results for a huge `up` and a tiny one.
     tiny, huge = 2.0**-20, 2.0**60
     ends = torch.tensor([[1, tiny], [1, huge]], dtype=torch.float64, device="cpu").repeat_interleave(hidden, 1)
-    low, high = experts._apply_gate(ends)[:, 0]
+    low, high = gate_of(experts)(ends)[:, 0]
     reach = float(tiny * high / low)
     if not reach > 0:
         return False, None
@@ -44,5 +45,5 @@ def _probe(experts: Any) -> Form:
     generator = torch.Generator().manual_seed(0)
     draws = torch.rand(2, 1 + 2048 // hidden, 2 * hidden, generator=generator, dtype=torch.float64, device="cpu")
     pre = (draws[0] - 0.5).sign() * torch.exp2(22 * draws[1] - 6)
-    got, wanted = experts._apply_gate(pre.clone()), swiglu(pre, limit)
+    got, wanted = gate_of(experts)(pre.clone()), swiglu(pre, limit)
     return got.shape == wanted.shape and torch.allclose(got.double(), wanted, rtol=2e-6, atol=1e-12), limit

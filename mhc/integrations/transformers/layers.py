@@ -1,6 +1,5 @@
 """Changing the forward of a decoder layer in place, and trying such a change out first."""
 
-import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mhc.errors import UsageError
-from mhc.integrations.transformers import versions
+from mhc.integrations.transformers import private, versions
 
 # Called with the layer, its class's own forward (bound), and the layer's arguments.
 Forward = Callable[..., Tensor]
@@ -24,24 +23,28 @@ def unwrapped(model: Any) -> Any:
 
 
 def check_replaceable(layer: nn.Module) -> None:
-    if "forward" in vars(layer) and not _hooked_by_accelerate(layer):
+    if "forward" in vars(layer) and not private.hooked_by_accelerate(layer):
         raise UsageError(f"something has replaced the forward of this {type(layer).__name__}: apply mhc before it")
 
 
 def replace_forward(layer: Any, forward: Forward) -> None:
     """Move the layer to a subclass of the same name.
 
-    transformers puts gradient checkpointing round a class's forward, and finds layers by class and class name.
+    transformers puts gradient checkpointing around a class's forward, and finds layers by class and class name.
     """
-    hooked = _hooked_by_accelerate(layer)
+    hooked = private.hooked_by_accelerate(layer)
     layer.__class__ = _subclass(layer.__class__, forward)
     if hooked:
-        vars(layer)["_old_forward"] = type(layer).forward.__get__(layer)
+        private.rebind_accelerate_hook(layer)
 
 
-def _hooked_by_accelerate(layer: nn.Module) -> bool:
-    """A `device_map` wraps the bound forward, which would go on running the old class's code."""
-    return getattr(vars(layer).get("_old_forward"), "__func__", None) is type(layer).forward
+def replaced(layer: nn.Module) -> bool:
+    return hasattr(type(layer), "stock_class")
+
+
+def stock_forward(layer: Any) -> Any:
+    """The family's own forward, unbound."""
+    return (layer.stock_class if replaced(layer) else type(layer)).forward
 
 
 @functools.cache
@@ -52,7 +55,8 @@ def _subclass(original: Any, replacement: Forward) -> Any:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:  # Pickle cannot look this class up by name.
         return _blank, (original, replacement), self.__getstate__()
 
-    return type(original.__name__, (original,), {"forward": forward, "__reduce_ex__": reduce, "__module__": __name__})
+    members = {"forward": forward, "stock_class": original, "__reduce_ex__": reduce, "__module__": __name__}
+    return type(original.__name__, (original,), members)
 
 
 def _blank(original: Any, replacement: Forward) -> nn.Module:
@@ -73,8 +77,12 @@ class Stub(nn.Module):
 
 def double(layer: nn.Module, children: Mapping[str, nn.Module]) -> Any:
     """A layer with this one's class and settings, other children, and no checkpointing."""
-    twin = copy.copy(layer)
-    vars(twin).update(_modules=dict(children), training=False)
+    twin = object.__new__(type(layer))
+    nn.Module.__init__(twin)
+    vars(twin).update({name: value for name, value in vars(layer).items() if name not in vars(twin)})
+    for name, child in children.items():
+        twin.add_module(name, child)
+    twin.training = False
     return twin
 
 

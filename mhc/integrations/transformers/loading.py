@@ -1,7 +1,7 @@
-"""Rebuilding the connections of a saved model, so that the usual `from_pretrained` loads their weights.
+"""Rebuilding the connections and MoEs of a saved model, so that the usual `from_pretrained` loads their weights.
 
 transformers has no hook for adding modules before it loads, so two methods of `PreTrainedModel` are wrapped.
-Both do nothing new unless the config has `hyper_connections`.
+Both do nothing new unless the config has `hyper_connections` or `upcycled`.
 """
 
 import functools
@@ -11,49 +11,67 @@ import torch
 from torch import nn
 
 from mhc.errors import UsageError
-from mhc.integrations.transformers import retrofit, versions
-from mhc.nn import HyperConnection
+from mhc.integrations.mlp_experts import MLPExperts
+from mhc.integrations.transformers import families, private, retrofit, upcycled, versions
+from mhc.nn import Experts, HyperConnection, MoE, Router, SwiGLU
 
 
 def register() -> None:
     model_class = versions.find("modeling_utils", "PreTrainedModel")
-    own_post_init, own_init_weights = model_class.post_init, model_class._init_weights
+    own_post_init = model_class.post_init
 
     @functools.wraps(own_post_init)
     def post_init(model: Any) -> None:
-        if _settings(model) is not None and model.base_model is model:
-            _rebuild(model)
+        for key, rebuild in ((retrofit.SETTINGS, _rebuild_connections), (upcycled.SETTINGS, _rebuild_experts)):
+            if (settings := _settings(model, key)) is not None and model.base_model is model:
+                rebuild(model, settings)
+                families.mark(model.config)  # The first release's configs have no mark.
         own_post_init(model)
 
-    @functools.wraps(own_init_weights)
-    def init_weights(model: Any, module: nn.Module) -> None:
-        if isinstance(module, HyperConnection) and _settings(model) is not None:
-            _start_missing(module, _settings(model))
-        own_init_weights(model, module)
-
-    model_class.post_init, model_class._init_weights = post_init, init_weights
+    model_class.post_init = post_init
+    private.before_initialising(_start_missing)
+    families.register_activations()
 
 
-def _settings(model: Any) -> Any:
+def _settings(model: Any, key: str) -> Any:
     """Another family's config may use the same word for something of its own."""
-    return getattr(model.config, retrofit.SETTINGS, None) if model.config.model_type in retrofit.STRUCTURES else None
+    return getattr(model.config, key, None) if model.config.model_type in families.STRUCTURES else None
 
 
-def _rebuild(base: Any) -> None:
-    settings = _settings(base)
+def _unknown(key: str, settings: Any, form: str) -> UsageError:
+    return UsageError(
+        f"the config's {key} is {settings!r}, but this version of mhc knows {form}: fix config.json, or upgrade mhc"
+    )
+
+
+def _rebuild_connections(base: Any, settings: Any) -> None:
     if not isinstance(settings, dict) or "streams" not in settings or settings.keys() - set(retrofit.KEYWORDS):
-        raise UsageError(
-            f"the config's {retrofit.SETTINGS} is {settings!r}, but this version of mhc knows a dict of "
-            f"{', '.join(retrofit.KEYWORDS)}: mend config.json, or upgrade mhc"
-        )
+        raise _unknown(retrofit.SETTINGS, settings, f"a dict of {', '.join(retrofit.KEYWORDS)}")
     if not any(isinstance(module, HyperConnection) for module in base.modules()):
         retrofit.connect(base, settings)
-        base._keep_in_fp32_modules_strict = {*(base._keep_in_fp32_modules_strict or ()), *retrofit.CONNECTIONS}
+        private.keep_in_fp32(base, retrofit.CONNECTIONS)
 
 
-def _start_missing(connection: HyperConnection, settings: dict[str, Any]) -> None:
-    """Give the usual start to what the checkpoint lacks: transformers' `copy_` skips tensors that it has loaded."""
-    with torch.device("cpu"):
-        start = HyperConnection(connection.dim, layer_index=connection.layer_index, **settings)
-    for name, value in start.named_parameters():
-        versions.find("initialization", "copy_")(getattr(connection, name), value)
+def _rebuild_experts(base: Any, calls: Any) -> None:
+    known = isinstance(calls, list) and all(isinstance(c, dict) and c.keys() == set(upcycled.KEYWORDS) for c in calls)
+    if not known:
+        raise _unknown(upcycled.SETTINGS, calls, f"a list of dicts of {', '.join(upcycled.KEYWORDS)}")
+    if not any(isinstance(module, MoE) for module in base.modules()):
+        for settings in calls:
+            upcycled.convert(base, settings, weights=False)
+        private.keep_in_fp32(base, ["mlp.router.bias"])
+
+
+def _start_missing(model: Any, module: nn.Module) -> None:
+    """Give a start to what the checkpoint lacks: transformers' initialisers skip the tensors that it has loaded."""
+    if isinstance(module, HyperConnection) and (settings := _settings(model, retrofit.SETTINGS)) is not None:
+        with torch.device("cpu"):
+            start = HyperConnection(module.dim, layer_index=module.layer_index, **settings)
+        for name, value in start.named_parameters():
+            versions.find("initialization", "copy_")(getattr(module, name), value)
+    elif isinstance(module, Router | Experts | MLPExperts | SwiGLU) and _settings(model, upcycled.SETTINGS):
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if name.endswith("bias"):
+                versions.find("initialization", "zeros_")(tensor)
+            else:
+                versions.find("initialization", "normal_")(tensor, std=model.config.initializer_range)

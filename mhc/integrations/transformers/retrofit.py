@@ -1,68 +1,41 @@
 """Giving a pretrained causal LM hyper-connections, with no copy of its code.
 
 A pre-norm layer uses its residual in two ways: it passes it to a norm, and it adds a branch's output to it.
-So we run the layer's own forward on a stand-in, for which the first is a connection's read and the second its write.
+So we run the layer's own forward on a proxy, for which the first is a connection's read and the second its write.
 """
 
-import copy
+import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mhc.backends.interface import HALF
 from mhc.errors import UsageError
-from mhc.integrations.transformers import layers, versions
-from mhc.nn import HyperConnection, ReduceStreams, expand_streams
+from mhc.integrations.transformers import families, layers, private, versions
+from mhc.integrations.transformers.families import STRUCTURES, Structure, structure_of  # noqa: F401
+from mhc.nn import HyperConnection, MoE, ReduceStreams, expand_streams
 
 CONNECTIONS = ("attn_hc", "ffn_hc")
 SETTINGS = "hyper_connections"  # The config's entry: a dict of these keywords of `HyperConnection`.
 KEYWORDS = ("streams", "kind", "sinkhorn_iters")
 
 
-class Structure(NamedTuple):
-    """Where a family keeps its layers and final norm, and what a layer calls its parts."""
-
-    layers: str
-    final_norm: str
-    norms: tuple[str, str]
-    attention: str
-
-
-LLAMA = Structure("layers", "norm", ("input_layernorm", "post_attention_layernorm"), "self_attn")
-STRUCTURES = {
-    "gpt2": Structure("h", "ln_f", ("ln_1", "ln_2"), "attn"),
-    **dict.fromkeys(("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"), LLAMA),
-}
-
-
 def add_hyper_connections(model: Any, streams: int = 4, kind: str = "mhc", *, sinkhorn_iters: int = 20) -> Any:
-    """Put a hyper-connection round each attention and MLP of a causal LM, in place, and return the model.
+    """Put a hyper-connection around each attention and MLP of a causal LM, in place, and return the model.
 
     It computes what it did before, until it is trained. Each layer gains `attn_hc` and `ffn_hc`, and the config
     gains `hyper_connections`. A model that is refused is left as it was.
     """
-    inner = layers.unwrapped(model)
-    structure = structure_of(inner)
-    if inner.base_model is inner:
-        raise UsageError(f"a {type(inner).__name__} has no head: give the whole model, whose config is what is saved")
+    inner = families.changeable(model, "add hyper-connections to")
     if any(isinstance(module, HyperConnection) for module in inner.modules()):
         raise UsageError(f"this {type(inner).__name__} already has hyper-connections")
-    for layer in getattr(inner.base_model, structure.layers, ()):
-        if hasattr(layer, "_hf_hook") and any(parameter.is_meta for parameter in layer.parameters()):
-            raise UsageError("this model's layers are offloaded: add the connections, save it, and load that offloaded")
     settings = {"streams": streams, "kind": kind, "sinkhorn_iters": sinkhorn_iters}
     for connection in connect(inner.base_model, settings):
-        vars(connection)["_is_hf_initialized"] = True  # Or a later `init_weights` would undo its training.
-
-    # Other models may share this config, or be built from it later, and must stay plain.
-    shared, own = inner.config, copy.deepcopy(inner.config)
-    setattr(own, SETTINGS, settings)
-    for module in model.modules():
-        if vars(module).get("config") is shared:
-            module.config = own
+        private.mark_initialised(connection)
+    families.record(model, **{SETTINGS: settings})
     if getattr(model, "peft_config", None):
         warnings.warn(
             "PEFT saves only its adapter, which these connections are no part of: to save them with it, add them "
@@ -72,26 +45,9 @@ def add_hyper_connections(model: Any, streams: int = 4, kind: str = "mhc", *, si
     return model
 
 
-def structure_of(model: Any) -> Structure:
-    family = model.config.model_type
-    if family == "deepseek_v4":
-        raise UsageError(f"{type(model).__name__} ({family}) has its own connections: see fuse_hyper_connections")
-    if family not in STRUCTURES:
-        raise UsageError(
-            f"cannot add hyper-connections to {type(model).__name__} ({family}): "
-            f"the model types covered are {', '.join(STRUCTURES)}"
-        )
-    if getattr(model.config, "add_cross_attention", False):
-        raise UsageError(f"cannot add hyper-connections to a {type(model).__name__} with cross-attention")
-    return STRUCTURES[family]
-
-
 def connect(base: Any, settings: dict[str, Any]) -> list[HyperConnection]:
     """Give a headless model its connections, and return them. All that can fail comes before the first change."""
-    structure, dim = structure_of(base), base.config.hidden_size
-    if missing := [name for name in (structure.layers, structure.final_norm) if not hasattr(base, name)]:
-        raise versions.moved(f"{type(base).__name__} has no {' or '.join(missing)}")
-    stack = getattr(base, structure.layers)
+    structure, stack, dim = structure_of(base), families.stack_of(base), base.config.hidden_size
     connections: list[HyperConnection] = []
     for layer in stack:
         layers.check_replaceable(layer)
@@ -108,7 +64,7 @@ def connect(base: Any, settings: dict[str, Any]) -> list[HyperConnection]:
 
     for index, layer in enumerate(stack):
         _attach(layer, structure, connections[2 * index : 2 * index + 2])
-        layers.replace_forward(layer, _forward)
+        take_over(layer)
     getattr(base, structure.final_norm).register_forward_pre_hook(_Reduce(dim, settings["streams"]), prepend=True)
     return connections
 
@@ -148,7 +104,31 @@ def _on_grid(res: Tensor) -> Tensor:
     return (rounded + torch.diag_embed(steps.sum(-2).round() - rounded.sum(-2))) / 2**13
 
 
+def take_over(layer: nn.Module) -> None:
+    """Run the layer through `_forward`, which serves connections and upcycled MLPs alike."""
+    if not layers.replaced(layer):
+        layers.replace_forward(layer, _forward)
+
+
+class _WithMask:
+    """Passes for a layer whose MLP is given a padding mask. The layer is not changed, so calls may overlap."""
+
+    forward = None  # transformers checkpoints only the forward of the class that it is called on.
+
+    def __init__(self, layer: Any, mask: Tensor) -> None:
+        self.layer, self.mlp = layer, functools.partial(layer.mlp, mask=mask)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layer, name)
+
+
 def _forward(layer: Any, own_forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    mask = kwargs.pop("router_mask", None)
+    if mask is not None and any(isinstance(module, MoE) for module in layer.mlp.modules()):  # PEFT may have wrapped it.
+        mask = mask[:, -hidden_states.shape[1] :].to(hidden_states.device)
+        own_forward = functools.partial(layers.stock_forward(layer), _WithMask(layer, mask))
+    if not hasattr(layer, "attn_hc"):
+        return own_forward(hidden_states, *args, **kwargs)
     if hidden_states.ndim == 3:  # The embeddings, so this is the first layer.
         hidden_states = expand_streams(hidden_states, layer.attn_hc.streams)
     return own_forward(_Residual(hidden_states, (layer.attn_hc, layer.ffn_hc)), *args, **kwargs).streams
@@ -183,7 +163,7 @@ def _rehearse(layer: nn.Module, structure: Structure) -> None:
         twin = layers.double(layer, parts)
         _attach(twin, structure, [_Sum(), _Sum()])
         x = torch.linspace(-1, 1, 6, dtype=torch.float32).view(1, 1, 2, 3)
-        got = _forward(twin, type(layer).forward.__get__(twin), x, position_embeddings=None)
+        got = _forward(twin, layers.stock_forward(layer).__get__(twin), x, position_embeddings=None)
         x = x + attention(first(x))[0]
         return got, x + mlp(second(x))
 

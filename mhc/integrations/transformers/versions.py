@@ -48,5 +48,5 @@ def check() -> None:
         raise moved(f"its experts have no {', '.join(missing)}")
     find("integrations.moe", "ExpertsInterface.register")
     find("initialization", "copy_")
-    for name in ("post_init", "_init_weights", "_keep_in_fp32_modules_strict"):
-        find("modeling_utils", f"PreTrainedModel.{name}")
+    find("modeling_utils", "PreTrainedModel.post_init")
+    find("activations", "ACT2CLS")

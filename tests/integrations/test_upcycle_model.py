@@ -1,0 +1,282 @@
+import copy
+import json
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
+
+import mhc
+from mhc.errors import UsageError
+from mhc.integrations.transformers import BalanceCallback, add_hyper_connections, families, upcycle_model
+from tests.compare import assert_near
+from tests.integrations import tiny
+
+IDS = tiny.tokens()
+MASK = torch.tensor([[0] * 3 + [1] * 7, [1] * 8 + [0] * 2])
+
+
+def moes(model):
+    return [module for module in model.modules() if isinstance(module, mhc.MoE)]
+
+
+def trained(model):
+    """Experts, routers, biases and connections that are all away from their start."""
+    for name, tensor in model.state_dict().items():
+        if ".mlp." in name:
+            tensor += 0.05 * torch.randn_like(tensor)
+    return tiny.disturb(model)
+
+
+@pytest.mark.parametrize("family", families.STRUCTURES)
+@pytest.mark.parametrize(("experts", "top_k", "split"), [(4, 2, 1), (8, 2, 1), (16, 8, 2)])
+def test_every_family_keeps_its_logits(family, experts, top_k, split):
+    model = tiny.model(family)
+    for name, weight in model.named_parameters():
+        if name.endswith(("c_fc.bias", "c_proj.bias")):
+            weight.data.normal_()
+    expected = model(IDS).logits
+    assert upcycle_model(model, experts, top_k, split=split) is model
+    assert [(moe.router.num_experts, moe.router.top_k) for moe in moes(model)] == [(experts, top_k)] * 2
+    assert_close(model(IDS).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"mlp_bias": True}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": True}),
+        ("mixtral", {"hidden_act": "gelu", "output_router_logits": True}),
+    ],
+)
+def test_a_family_s_options(family, changes):
+    model = tiny.model(family, **changes)
+    expected = model(IDS).logits
+    assert_close(upcycle_model(model, 8, 4, split=2)(IDS, labels=IDS).logits, expected, atol=1e-4, rtol=0)
+
+
+def test_some_layers_then_others(tmp_path):
+    model = upcycle_model(tiny.model("llama"), 4, 2, layers=[-1])
+    assert moes(model) == [model.model.layers[1].mlp]
+    trained(upcycle_model(model, 2, 2, layers=[0])).save_pretrained(tmp_path)
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+def test_gpt2_keeps_its_dropout():
+    (moe, _), x = moes(upcycle_model(tiny.model("gpt2", resid_pdrop=0.5), 4, 2)), torch.randn(20, tiny.DIM)
+    assert moe(x).all()
+    assert 0.3 < (moe.train()(x) == 0).float().mean() < 0.7
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("connected", [False, True])
+def test_routers_get_each_call_s_padding_mask_also_when_recomputed(family, connected):
+    results = []
+    for checkpointed in (False, True):
+        model = upcycle_model(tiny.model(family), 4, 2, losses=[{"name": "balance", "weight": 1.0}])
+        model, seen = trained(add_hyper_connections(model) if connected else model).train(), []
+        moes(model)[1].router.register_forward_hook(lambda _, args, out, seen=seen: seen.append(out.real))
+        if checkpointed:
+            model.gradient_checkpointing_enable()
+        loss = 0
+        for mask in (MASK, MASK.flip(0)):
+            loss = loss + model(IDS, attention_mask=mask, labels=IDS, use_cache=False).loss + mhc.aux_loss(model)
+        assert torch.equal(torch.stack(seen), torch.stack([MASK, MASK.flip(0)]).bool())
+        results.append(torch.autograd.grad(loss, list(model.parameters())))
+    assert_close(*results)
+
+
+def test_a_mask_given_by_position():
+    model, seen = upcycle_model(tiny.model("llama"), 4, 2), []
+    moes(model)[0].router.register_forward_hook(lambda _, args, out: seen.append(out.real))
+    model.model(IDS, MASK)
+    assert torch.equal(seen[0], MASK.bool())
+
+
+def test_left_padded_generation():
+    model, options = trained(upcycle_model(tiny.model("qwen3"), 4, 2)), {"max_new_tokens": 5, "do_sample": False}
+    together = model.generate(IDS, attention_mask=torch.stack([MASK[0], MASK[0] | 1]), **options)
+    assert torch.equal(together[0, 3:], model.generate(IDS[:1, 3:], use_cache=False, **options)[0])
+
+
+@pytest.mark.parametrize("family", families.STRUCTURES)
+def test_either_order_with_connections_saves_and_loads(family, tmp_path):
+    options = {"shared_experts": 1, "losses": [mhc.nn.ZLoss(0.1)]}
+    model = add_hyper_connections(upcycle_model(tiny.model(family), 4, 2, **options))
+    other = upcycle_model(add_hyper_connections(tiny.model(family)), 4, 2, **options)
+    for changed in (model, other):
+        assert_close(changed(IDS).logits, tiny.model(family)(IDS).logits, atol=3e-4, rtol=0)
+    expected = trained(model)(IDS, attention_mask=MASK).logits
+    other.load_state_dict(model.state_dict())
+    other.save_pretrained(tmp_path)
+    loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert moes(loaded)[0].router.losses == (mhc.nn.ZLoss(0.1),)
+    for twin in (other, loaded, copy.deepcopy(other), pickle.loads(pickle.dumps(model))):
+        assert_close(twin(IDS, attention_mask=MASK).logits, expected)
+    narrow = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert_close(moes(narrow)[0].router.bias, moes(model)[0].router.bias, rtol=0, atol=0)
+    assert narrow(IDS).logits.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_its_config_builds_a_model_that_is_initialised(family):
+    config = upcycle_model(tiny.model(family), 4, 2).config
+    built = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config.to_dict()))
+    assert moes(built)[0].experts.down.std().item() == pytest.approx(config.initializer_range, rel=0.1)
+    assert built(IDS).logits.isfinite().all()
+
+
+WITHOUT_MHC = """
+import json, sys, transformers
+for folder in sys.argv[1:]:
+    own_class = json.load(open(folder + "/config.json"))["architectures"][0]
+    for loader in ("AutoModelForCausalLM", own_class):
+        try:
+            getattr(transformers, loader).from_pretrained(folder)
+        except KeyError as error:
+            print(error)
+assert "mhc" not in sys.modules
+"""
+
+
+def test_without_mhc_loading_fails_and_says_why(tmp_path):
+    for family in families.STRUCTURES:
+        upcycle_model(tiny.model(family), 4, 2).save_pretrained(tmp_path / f"{family}-upcycled")
+        add_hyper_connections(tiny.model(family)).save_pretrained(tmp_path / f"{family}-connected")
+    result = subprocess.run([sys.executable, "-c", WITHOUT_MHC, *tmp_path.iterdir()], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("import mhc.integrations.transformers") == 4 * len(families.STRUCTURES)
+
+
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_a_model_saved_without_the_mark_loads_and_gains_it(tmp_path):
+    model = trained(add_hyper_connections(tiny.model("llama")))
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, lambda config: config.update(hidden_act="silu"))
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_close(loaded(IDS).logits, model(IDS).logits)
+    assert loaded.config.hidden_act == model.config.hidden_act != "silu"
+
+
+def test_a_config_cannot_name_code(tmp_path):
+    upcycle_model(tiny.model("llama"), 4, 2).save_pretrained(tmp_path)
+    edit_config(tmp_path, lambda config: config["upcycled"][0]["options"].update(select={"_target_": "absent.Part"}))
+    with pytest.raises(UsageError, match="not one of mhc's own parts"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+class OwnSelector(mhc.nn.TopK):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("gemma2", {}, r"cannot upcycle Gemma2ForCausalLM"),
+        ("llama", {"layers": [2]}, "from -2 to 1"),
+        ("llama", {"layers": 1}, "list of one or more"),
+        ("llama", {"hidden_dim": 24}, "use split"),
+        ("llama", {"select": OwnSelector()}, "select=.*own parts"),
+        ("llama", {"score": torch.sigmoid}, "score=.*own parts"),
+        ("llama", {"select": mhc.nn.HashTable(64)}, "hash"),
+        ("mixtral", {"num_experts": 6}, "multiple of 4"),
+        ("mixtral", {"num_experts": 8, "top_k": 3}, "top_k of 2, 4"),
+        ("mixtral", {"score": "sigmoid"}, "own router"),
+    ],
+)
+def test_a_refused_model_is_untouched(family, options, message):
+    model = tiny.model(family)
+    before = str(model), model.config.to_dict()
+    with pytest.raises(UsageError, match=message):
+        upcycle_model(model, **{"num_experts": 4, "top_k": 2} | options)
+    assert (str(model), model.config.to_dict()) == before
+
+
+def test_upcycling_twice_or_over_adapters_is_refused():
+    with pytest.raises(UsageError, match=r"layer 1.*already"):
+        upcycle_model(upcycle_model(tiny.model("llama"), 4, 2, layers=[1]), 4, 2)
+    with pytest.raises(UsageError, match="Merge adapters"):
+        upcycle_model(get_peft_model(tiny.model("llama"), LoraConfig(target_modules="all-linear")), 4, 2)
+
+
+def trainer(model, folder, batch, accumulation, callback=None, **options):
+    data = [
+        {"input_ids": row, "attention_mask": MASK[1], "labels": row.masked_fill(MASK[1] == 0, -100)}
+        for row in tiny.tokens(8)
+    ]
+    arguments = TrainingArguments(
+        folder,
+        max_steps=2,
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=accumulation,
+        optim="sgd",
+        learning_rate=0.1,
+        lr_scheduler_type="constant",
+        max_grad_norm=0,
+        use_cpu=True,
+        disable_tqdm=True,
+        report_to="none",
+        **options,
+    )
+    return Trainer(model, arguments, train_dataset=data, callbacks=[callback or BalanceCallback()])
+
+
+@pytest.mark.parametrize(("batch", "accumulation", "counts_labels"), [(8, 1, True), (3, 3, True), (2, 4, False)])
+def test_the_callback_trains_as_a_plain_loop_does(tmp_path, batch, accumulation, counts_labels):
+    model = trained(upcycle_model(tiny.model("llama"), 4, 2, losses=[{"name": "balance", "weight": 1.0}]))
+    start, by_hand = copy.deepcopy(model), copy.deepcopy(model).train()
+    model.accepts_loss_kwargs = counts_labels
+    trainer(model, tmp_path, batch, accumulation, gradient_checkpointing=True).train()
+
+    ids, mask = tiny.tokens(8), MASK[1].expand(8, -1)
+    for _ in range(2):
+        loss = by_hand(ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss
+        (loss + mhc.aux_loss(by_hand)).backward()
+        torch.optim.SGD(by_hand.parameters(), lr=0.1).step()
+        by_hand.zero_grad()
+        mhc.update_balance(by_hand)
+    for name in ("weight", "bias"):
+        got, want, first = (getattr(moes(net)[0].router, name) for net in (model, by_hand, start))
+        assert (want - first).any()
+        assert_near(got - first, want - first, 1e-3)
+    assert_close(model.state_dict(), by_hand.state_dict(), atol=1e-4, rtol=0)
+    assert model(ids, labels=ids).loss == model.eval()(ids, labels=ids).loss  # The hook is gone.
+
+
+def test_the_callback_refuses_to_drop_the_loss(tmp_path):
+    model = upcycle_model(tiny.model("llama"), 4, 2)
+    with pytest.raises(UsageError, match="add_loss=False"):
+        trainer(model, tmp_path, 8, 1, label_smoothing_factor=0.1).train()
+    trainer(model, tmp_path, 8, 1, BalanceCallback(add_loss=False), label_smoothing_factor=0.1).train()
+    assert moes(model)[0].router.bias.any()
+
+
+@pytest.mark.parametrize(("family", "first"), [("llama", "gate_up"), ("gpt2", "up")])
+def test_lora_on_the_experts(tmp_path, family, first):
+    upcycle_model(tiny.model(family), 4, 2).save_pretrained(tmp_path / "base")
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        target_modules=[],
+        target_parameters=[f"experts.{first}", "experts.down"],
+        modules_to_save=["router"],
+    )
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), config)
+    trainer(model, tmp_path, 4, 2).train()
+    assert [bool(weight.any()) for name, weight in model.named_parameters() if "lora_B" in name] == [True] * 4
+    assert moes(model)[0].router.bias.any()
+    expected = model.eval()(IDS).logits
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path / "adapter")
+    assert_close(loaded(IDS).logits, expected)
+    assert_close(loaded.merge_and_unload()(IDS).logits, expected, atol=1e-4, rtol=0)
