@@ -99,21 +99,21 @@ def add_export(command: AddCommand) -> None:
     parser = command("export", "write a model's weights, config and tokenizer for other runtimes", export)
     add_saved_model(parser)
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--format", default="safetensors", help="safetensors (default), tensor-cache or onnx")
+    parser.add_argument(
+        "--format", default="safetensors", help="safetensors (default), transformers, tensor-cache or onnx"
+    )
     parser.add_argument("--dtype", help="bf16 or fp32 (default: as stored); connections and router biases stay fp32")
     parser.add_argument("--shard-size", help="such as 500MB (default: 2GiB; 32MiB for tensor-cache)")
     parser.add_argument("--encoding", default="raw", help="raw (default), or f32-to-bf16 for tensor-cache")
 
 
 def export(args: argparse.Namespace) -> None:
-    from mhc.formats.export import export_model
+    from mhc.formats.convert import export_saved
     from mhc.formats.folders import parse_size
-    from mhc.formats.load import load_saved
 
     shard_bytes = None if args.shard_size is None else parse_size(args.shard_size)
     options = {"format": args.format, "dtype": args.dtype, "shard_bytes": shard_bytes, "encoding": args.encoding}
-    saved = load_saved(args.run, trust_code=args.trust_code)
-    print(json.dumps(export_model(saved.model, saved.tokenizer, args.out, seq_len=saved.seq_len, **options)))
+    print(json.dumps(export_saved(args.run, args.out, trust_code=args.trust_code, **options)))
 
 
 def add_report(command: AddCommand) -> None:

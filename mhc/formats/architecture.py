@@ -88,6 +88,8 @@ def construct(config: Mapping[str, Any]) -> nn.Module:
         return Transformer(**config)
     if kind == PRETRAINED:
         transformers = require("transformers", "transformers")
+        import mhc.integrations.transformers  # noqa: F401 (the config may have connections or upcycled layers)
+
         base = transformers.AutoConfig.for_model(**_without_code(config[PRETRAINED]))
         model = transformers.AutoModelForCausalLM.from_config(base, dtype=torch.float32, trust_remote_code=False)
         return retrofit(model, config)

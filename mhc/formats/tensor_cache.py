@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mhc.errors import UsageError
+from mhc.formats.deferred import Deferred, deferred
 from mhc.formats.folders import damaged, in_shards, read_json, shard_path, write_json
 
 INDEX_FILES = ("tensor-cache.json", "ndarray-cache.json")  # TVM's present name, and its former one
@@ -28,7 +29,11 @@ DTYPES = (
 
 
 def write_tensor_cache(
-    folder: Path, tensors: Mapping[str, Tensor], *, shard_bytes: int | None = None, encoded: Collection[str] = ()
+    folder: Path,
+    tensors: Mapping[str, Tensor | Deferred],
+    *,
+    shard_bytes: int | None = None,
+    encoded: Collection[str] = (),
 ) -> None:
     """Write into an existing folder. The caller makes the write atomic.
 
@@ -40,7 +45,7 @@ def write_tensor_cache(
         path, md5 = folder / f"params_shard_{number}.bin", hashlib.md5(usedforsecurity=False)
         with path.open("wb") as file:
             for name in names:
-                data = _encode(tensors[name], records[name]["format"])
+                data = _encode(deferred(tensors[name]).read(), records[name]["format"])
                 records[name]["byteOffset"] = file.tell()
                 file.write(data)
                 md5.update(data)
@@ -65,7 +70,7 @@ def read_tensor_cache(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _record(name: str, tensor: Tensor, encoded: bool) -> dict[str, Any]:
+def _record(name: str, tensor: Tensor | Deferred, encoded: bool) -> dict[str, Any]:
     dtype = str(tensor.dtype).removeprefix("torch.")
     if dtype not in DTYPES:
         raise UsageError(f"{name} is {dtype}, and a tensor cache holds only {', '.join(DTYPES)}")

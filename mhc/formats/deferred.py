@@ -1,0 +1,33 @@
+"""Tensors that stay on the disk until a writer comes to them, so that an export holds one at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mhc.formats.checkpoint import StoredTensor
+
+
+@dataclass(frozen=True)
+class Deferred:
+    shape: Sequence[int]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def to(self, dtype: torch.dtype) -> "Deferred":
+        return Deferred(self.shape, dtype, lambda: self.read().to(dtype))
+
+    def rows(self, start: int, stop: int) -> "Deferred":
+        return Deferred((stop - start, *self.shape[1:]), self.dtype, lambda: self.read()[start:stop])
+
+
+def deferred(tensor: Tensor | StoredTensor | Deferred) -> Deferred:
+    if isinstance(tensor, StoredTensor):
+        return Deferred(tensor.shape, tensor.read(sizes=[0] * len(tensor.shape)).dtype, tensor.read)
+    return tensor if isinstance(tensor, Deferred) else Deferred(tensor.shape, tensor.dtype, tensor.detach().cpu)

@@ -1,0 +1,148 @@
+"""Writing the folder. Only a model that came from transformers needs transformers for that."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from mhc import reference
+from mhc.data import Tokenizer
+from mhc.errors import UsageError
+from mhc.formats import architecture
+from mhc.formats.deferred import Deferred
+from mhc.formats.folders import read_json, write_json
+from mhc.formats.safetensors import SHARD_BYTES, write_safetensors
+from mhc.formats.transformers import naming
+from mhc.formats.transformers.tokenizer import write_tokenizer
+from mhc.models import Transformer
+from mhc.nn import Router
+
+SOURCES = ("configuration_mhc.py", "layers_mhc.py", "modeling_mhc.py")
+AUTO_MAP = {
+    "AutoConfig": "configuration_mhc.MhcConfig",
+    "AutoModel": "modeling_mhc.MhcModel",
+    "AutoModelForCausalLM": "modeling_mhc.MhcForCausalLM",
+}
+CARD = """---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [mhc, custom_code]
+---
+
+# A language model trained with mhc
+
+| | |
+|---|---|
+| Parameters | {parameters:,} |
+| Layers | {layers} of width {dim}; {dense_layers} dense, the rest with {top_k} of {num_experts} experts a token |
+| Connections | {connections} |
+| Tokenizer | {vocab_size:,} ids; a document follows an end token, id {end_id} |
+| Training length | {length} |
+
+```python
+from transformers import pipeline
+
+generate = pipeline("text-generation", "path/to/this/folder", trust_remote_code=True)
+print(generate("Once", max_new_tokens=20)[0]["generated_text"])
+```
+
+It needs torch and transformers 5.20 or later. Where mhc is installed it runs on mhc's fused kernels, unless it is
+loaded with `use_mhc_kernels=False`. `trust_remote_code` runs the four Python files in this folder.
+"""
+
+
+def check_config(config: Mapping[str, Any]) -> None:
+    """Refuse a model that the exported code would not compute."""
+    if named := sorted(set(architecture.targets(config))):
+        raise _own_parts(", ".join(named))
+    if architecture.kind_of(config) == "reference":
+        known, signature = {*naming.RENAMED, *naming.SAME, *naming.TRAINING_ONLY}, inspect.signature(Transformer)
+        for name in config.keys() & signature.parameters.keys() - known:
+            if config[name] != signature.parameters[name].default:
+                raise UsageError(f"the transformers format cannot express {name}={config[name]}: use another format")
+
+
+def check_model(model: nn.Module, config: Mapping[str, Any]) -> None:
+    """Refuse a Transformer in which something was swapped after it was built, which its config does not show."""
+    with torch.device("meta"):
+        built = dict(Transformer(**config).named_modules())
+    for name, module in model.named_modules():
+        if type(module) is not type(built.get(name)):
+            raise _own_parts(f"{type(module).__name__} (at {name})" if name else type(module).__name__)
+        for role in ("score", "select") if isinstance(module, Router) else ():
+            if getattr(module, role) != getattr(built[name], role):
+                raise _own_parts(f"{getattr(module, role)!r} (at {name}.{role})")
+
+
+def _own_parts(names: str) -> UsageError:
+    return UsageError(
+        f"this model uses {names}, and the transformers format has code only for mhc's own parts: "
+        "export it as safetensors"
+    )
+
+
+def write_reference(
+    folder: Path,
+    header: Mapping[str, Any],
+    keywords: Mapping[str, Any],
+    weights: Mapping[str, Deferred],
+    tokenizer: Tokenizer,
+    shard_bytes: int | None,
+) -> None:
+    """A Transformer, with its code. `header` is what every export's config has."""
+    seq_len, ids = header["seq_len"], dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.end_id)
+    write_tokenizer(folder, tokenizer, seq_len)
+    balance = [loss["weight"] for loss in keywords["losses"] if loss["name"] == "balance"]
+    config = {
+        **header,
+        "model_type": "mhc",
+        "architectures": ["MhcForCausalLM"],
+        "auto_map": AUTO_MAP,
+        "dtype": _dtype_name(weights["embedding.weight"].dtype),
+        **naming.their_settings(keywords),
+        **({"max_position_embeddings": seq_len} if seq_len else {}),
+        **({"router_aux_loss_coef": sum(balance)} if balance else {}),
+        **ids,
+        # `save_pretrained` keeps the config, but not the file in which we keep this.
+        "mhc_tokenizer": {key: value for key, value in tokenizer.state().items() if key != "definition"},
+    }
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", ids)
+    write_safetensors(folder, naming.their_weights(weights), shard_bytes=shard_bytes)
+
+    (folder / "reference_mhc.py").write_text(inspect.getsource(reference), encoding="utf-8")
+    for name in SOURCES:
+        source = files(__package__).joinpath(name).read_text(encoding="utf-8")
+        (folder / name).write_text(source.replace("from mhc.reference ", "from .reference_mhc "), encoding="utf-8")
+    plain = keywords["connection"] == "residual"
+    card = CARD.format(
+        **keywords,
+        parameters=sum(
+            math.prod(w.shape) for name, w in weights.items() if not name.endswith(("router.bias", "table"))
+        ),
+        connections="a plain residual" if plain else f"{keywords['connection']}, {keywords['streams']} streams",
+        end_id=tokenizer.end_id,
+        length=f"{seq_len:,} tokens" if seq_len else "not recorded",
+    )
+    (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def write_pretrained(
+    folder: Path, model: Any, weights: Mapping[str, Deferred], tokenizer: Tokenizer, shard_bytes: int | None
+) -> None:
+    """A model that came from transformers goes back as its own family."""
+    tied = model.all_tied_weights_keys
+    values = {name: weight.read() for name, weight in weights.items() if name not in tied}
+    dtype = max(weights.values(), key=lambda weight: weight.nbytes).dtype
+    model.save_pretrained(folder, state_dict=values, max_shard_size=shard_bytes or SHARD_BYTES)
+    write_json(folder / "config.json", read_json(folder / "config.json") | {"dtype": _dtype_name(dtype)})
+    write_tokenizer(folder, tokenizer, None)
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,253 @@
+"""A language model that mhc exported: hyper-connections around each attention and each mixture of experts.
+
+It needs only torch and transformers. Shapes: ids [B, T]; streams [B, T, n, dim]; q [B, heads, T, head_dim].
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, GenerationMixin, PreTrainedModel
+from transformers import initialization as init
+from transformers.masking_utils import create_causal_mask
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils import can_return_tuple
+
+from mhc.reference import SCORES, balance_loss, read
+
+from .configuration_mhc import MhcConfig
+from .layers_mhc import (
+    MhcCoefficients,
+    MhcConnection,
+    MhcExperts,
+    MhcLearnedReduce,
+    MhcMLP,
+    MhcMoE,
+    MhcRMSNorm,
+    MhcRouter,
+    wide,
+)
+
+# transformers has renamed this keyword. The models below take both names.
+CACHE = "cache" if "cache" in MoeModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
+@dataclass
+class MhcModelOutput(MoeModelOutputWithPast):
+    aux_loss: Tensor | None = None
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """Turn each pair (x[i], x[i + head_dim/2]) by its angle [B, 1, T, head_dim/2]."""
+    (first, second), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+
+def eager_attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scaling: float, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
+    k, v = (part.repeat_interleave(module.num_key_value_groups, 1) for part in (k, v))
+    weights = wide(q @ k.mT * scaling + (0 if mask is None else mask)).softmax(-1).to(v.dtype)
+    return (weights @ v).transpose(1, 2), weights
+
+
+class MhcAttention(nn.Module):
+    def __init__(self, config: MhcConfig, layer_idx: int) -> None:
+        super().__init__()
+        dim, heads, kv_heads = config.hidden_size, config.num_attention_heads, config.num_key_value_heads
+        self.config, self.layer_idx, self.is_causal = config, layer_idx, True
+        self.head_dim, self.num_key_value_groups, self.scaling = dim // heads, heads // kv_heads, (dim // heads) ** -0.5
+        self.q_proj = nn.Linear(dim, dim, bias=False)
+        self.k_proj = nn.Linear(dim, kv_heads * self.head_dim, bias=False)
+        self.v_proj = nn.Linear(dim, kv_heads * self.head_dim, bias=False)
+        self.o_proj = nn.Linear(dim, dim, bias=False)
+        self.q_norm = MhcRMSNorm(self.head_dim) if config.qk_norm else nn.Identity()
+        self.k_norm = MhcRMSNorm(self.head_dim) if config.qk_norm else nn.Identity()
+
+    def forward(
+        self, hidden_states: Tensor, angles: Tensor, attention_mask: Any, cache: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        shape = (*hidden_states.shape[:-1], -1, self.head_dim)
+        q = self.q_norm(self.q_proj(hidden_states).view(shape)).transpose(1, 2)
+        k = self.k_norm(self.k_proj(hidden_states).view(shape)).transpose(1, 2)
+        v = self.v_proj(hidden_states).view(shape).transpose(1, 2)
+        q, k = rotate(q, angles).to(v.dtype), rotate(k, angles).to(v.dtype)
+        if cache is not None:
+            k, v = cache.update(k, v, self.layer_idx)
+        attention = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention)
+        y, weights = attention(self, q, k, v, attention_mask, scaling=self.scaling, **kwargs)
+        return self.o_proj(y.reshape(hidden_states.shape)), weights
+
+
+class MhcDecoderLayer(GradientCheckpointingLayer):
+    """Returns the streams, the `pre` that a single-pass model carries on, and what the branches gave on the side."""
+
+    def __init__(self, config: MhcConfig, layer_idx: int) -> None:
+        super().__init__()
+        self.input_layernorm = MhcRMSNorm(config.hidden_size)
+        self.self_attn = MhcAttention(config, layer_idx)
+        self.post_attention_layernorm = MhcRMSNorm(config.hidden_size)
+        self.dense, self.plain = layer_idx < config.dense_layers, config.connection == "residual"
+        hashed = layer_idx < config.dense_layers + config.hash_layers
+        table_size = config.vocab_size if hashed else config.select.get("vocab_size")
+        self.mlp = MhcMLP(config, config.intermediate_size) if self.dense else MhcMoE(config, table_size)
+        if not self.plain:
+            self.attn_hc, self.ffn_hc = MhcConnection(config), MhcConnection(config)
+
+    def forward(self, x: Tensor, pre: Tensor | None, ids: Tensor | None, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        aside: list[Any] = []
+
+        def attention(h: Tensor) -> Tensor:
+            y, weights = self.self_attn(self.input_layernorm(h), *args, **kwargs)
+            aside.append(weights)
+            return y
+
+        def feed_forward(h: Tensor) -> Tensor:
+            h = self.post_attention_layernorm(h)
+            y, *routing = (self.mlp(h),) if self.dense else self.mlp(h, ids)
+            aside.extend(routing)
+            return y
+
+        if self.plain:
+            x = (x + attention(x)).to(x.dtype)
+            x = (x + feed_forward(x)).to(x.dtype)
+        else:
+            x, pre = self.attn_hc(x, pre, attention)
+            x, pre = self.ffn_hc(x, pre, feed_forward)
+        return x, pre, *aside
+
+
+class MhcPreTrainedModel(PreTrainedModel):
+    config_class = MhcConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _no_split_modules: ClassVar = ["MhcDecoderLayer"]
+    _keep_in_fp32_modules_strict: ClassVar = ["attn_hc", "ffn_hc", "hc_head", "gate.bias"]
+    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
+
+    def _init_weights(self, module: Any) -> None:
+        """Only so that no weight is left undefined. To train from the start, use mhc's own model."""
+        super()._init_weights(module)
+        if isinstance(module, MhcCoefficients | MhcRouter | MhcExperts):
+            for weight in module.parameters():
+                init.normal_(weight, std=self.config.initializer_range)
+            for buffer in module.buffers():
+                init.zeros_(buffer)
+
+
+class MhcModel(MhcPreTrainedModel):
+    def __init__(self, config: MhcConfig) -> None:
+        super().__init__(config)
+        self.gradient_checkpointing = False
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(MhcDecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        learned = config.learned_reduce and config.connection != "residual" and not config.single_pass
+        self.hc_head = MhcLearnedReduce(config) if learned else None
+        self.norm = MhcRMSNorm(config.hidden_size)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> MhcModelOutput:
+        """`hidden_states` has the embeddings, the streams after each layer but the last, and the final output."""
+        config, cache = self.config, past_key_values if cache is None else cache
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("give either input_ids or inputs_embeds")
+        names = ("output_hidden_states", "output_attentions", "output_router_logits")
+        wanted = [getattr(config, name) if (given := kwargs.pop(name, None)) is None else given for name in names]
+        if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+            cache = None  # A recomputation would add its keys and values a second time.
+        elif cache is None and (config.use_cache and not self.training if use_cache is None else use_cache):
+            cache = DynamicCache(config=config)
+
+        x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        if position_ids is None:
+            position_ids = torch.arange(x.shape[1], device=x.device)[None] + (
+                0 if cache is None else cache.get_seq_length()
+            )
+        mask = create_causal_mask(config, x, attention_mask=attention_mask, position_ids=position_ids, **{CACHE: cache})
+        head_dim = config.hidden_size // config.num_attention_heads
+        frequencies = config.rope_base ** (-torch.arange(0, head_dim, 2, device=x.device).to(wide(x).dtype) / head_dim)
+        angles = position_ids[:, None, :, None] * frequencies
+
+        states, attentions, routings, pre = [x], [], [], None
+        x = x.to(getattr(torch, config.stream_dtype)) if config.stream_dtype else x
+        if config.connection != "residual":
+            x = x.unsqueeze(2).expand(-1, -1, config.streams, -1).contiguous()
+        for layer in self.layers:
+            x, pre, weights, *routing = layer(
+                x, pre, input_ids, angles, mask, cache, position_ids=position_ids, **kwargs
+            )
+            states += [x] if wanted[0] else []
+            attentions += [weights] if wanted[1] and weights is not None else []
+            routings += [routing] if wanted[2] and routing else []
+        x = self.norm(self.reduce(x, pre))
+        return MhcModelOutput(
+            last_hidden_state=x,
+            hidden_states=(*states[:-1], x) if wanted[0] else None,
+            attentions=tuple(attentions) or None,
+            router_logits=tuple(logits for logits, _ in routings) or None,
+            aux_loss=self.balance_loss(routings, attention_mask, x.shape[1]) if routings else None,
+            **{CACHE: cache},
+        )
+
+    def reduce(self, x: Tensor, pre: Tensor | None) -> Tensor:
+        if self.hc_head is not None:
+            return self.hc_head(x)
+        return x if x.ndim == 3 else (wide(x).mean(-2) if pre is None else read(wide(x), pre)).to(x.dtype)
+
+    def balance_loss(self, routings: list[Any], mask: Any, length: int) -> Any:
+        """The sum of the layers' balance losses, over the real tokens of the batch."""
+        padded = isinstance(mask, Tensor) and mask.ndim == 2
+        real = mask[:, -length:].flatten() != 0 if padded else slice(None)
+        return sum(balance_loss(SCORES[self.config.score](logits[real]), chosen[real]) for logits, chosen in routings)
+
+
+class MhcForCausalLM(MhcPreTrainedModel, GenerationMixin):
+    _tied_weights_keys: ClassVar = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: MhcConfig) -> None:
+        super().__init__(config)
+        self.model = MhcModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> MoeCausalLMOutputWithPast:
+        inputs = input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache, cache
+        out = self.model(*inputs, return_dict=True, **kwargs)
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits, loss = self.lm_head(out.last_hidden_state[:, kept]), None
+        if labels is not None:
+            loss = self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
+            if out.aux_loss is not None:
+                # Under gradient accumulation, the loss is this micro-batch's share of the step's.
+                total = kwargs.get("num_items_in_batch")
+                share = 1 if total is None else (labels[..., 1:] != -100).sum() / total
+                loss = loss + self.config.router_aux_loss_coef * share * out.aux_loss
+        passed = {name: out.get(name) for name in (CACHE, "hidden_states", "attentions", "router_logits", "aux_loss")}
+        return MoeCausalLMOutputWithPast(loss=loss, logits=logits, **passed)

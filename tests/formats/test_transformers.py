@@ -1,0 +1,300 @@
+"""The transformers format, as its users open it."""
+
+import ast
+import inspect
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+import mhc
+from mhc.data import load_tokenizer
+from mhc.errors import UsageError
+from mhc.formats.export import export_model
+from mhc.formats.load import load_saved
+from mhc.formats.transformers import naming
+from mhc.models import Transformer, generate
+from tests.compare import assert_near
+from tests.formats.samples import assert_identical, scrambled
+
+BYTES = load_tokenizer("bytes")
+IDS = torch.randint(256, (2, 9), generator=torch.Generator().manual_seed(0))
+MASK = torch.tensor([[0] * 3 + [1] * 6, [1] * 9])
+MODERN = {"layers": 3, "heads": 4, "kv_heads": 2, "qk_norm": True, "dense_layers": 1, "tie_embeddings": True}
+OPTIONS = {
+    "default": {"quant": "int8"},
+    "modern": MODERN | {"hash_layers": 1, "rope_base": 500.0, "dense_hidden_dim": 12},
+    "dense": {"connection": "residual", "dense_layers": 1, "swiglu_limit": 0.5, "learned_reduce": True},
+    "hc": {"connection": "hc", "streams": 2, "learned_reduce": True, "recompute": True},
+    "identity": {"connection": "identity", "quant": "fp8", "shared_experts": 2, "swiglu_limit": 0.5},
+    "lite": {"connection": "lite", "streams": 3, "score": "sqrt-softplus", "renormalize": False},
+    "groups": {"score": "sigmoid", "select": {"name": "groups", "groups": 2, "keep": 1}, "routed_scale": 2.5},
+    "hash": {"select": {"name": "hash", "vocab_size": 300}, "sinkhorn_iters": 2, "balancer": None, "losses": None},
+    "capacity": {"capacity_factor": 0.5, "drop_by": "score", "balancer": "quantile", "losses": ["z"]},
+    "bf16 streams": {"stream_dtype": "bf16"},
+    "single pass": {"single_pass": True, "layers": 2},
+    "int8 experts": {"quant": "int8", "expert_quant": "int8"},
+    "fp8 experts": {"expert_quant": "fp8", "shared_experts": 1},
+}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _own_module_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        folder = str(tmp_path_factory.mktemp("modules"))
+        patch.setenv("HF_MODULES_CACHE", folder)
+        patch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", folder)
+        yield
+
+
+def exported(folder, **options):
+    model = scrambled(**options)
+    export_model(model, BYTES, folder, format="transformers", seq_len=64)
+    return model
+
+
+def opened(folder, **options):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, trust_remote_code=True, output_loading_info=True, **options
+    )
+    assert not any(report.values())
+    return model
+
+
+def test_every_keyword_of_the_model_is_exported():
+    assert {*naming.RENAMED, *naming.SAME, *naming.TRAINING_ONLY} == set(inspect.signature(Transformer).parameters)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_every_option_gives_our_logits_and_gradients_and_comes_back(tmp_path, options):
+    ours = exported(tmp_path, **OPTIONS[options])
+    want = ours(IDS)
+    ours.loss(IDS[:, :-1], IDS[:, 1:]).backward()
+    connected = ours.config["connection"] != "residual"
+    for fused in (False, None):
+        mhc.backends.clear_used()
+        theirs = opened(tmp_path, use_mhc_kernels=fused)
+        got = theirs(IDS, labels=IDS)
+        assert bool(mhc.backends.used()) == (fused is None and connected)
+        assert_close(got.logits, want, atol=1e-4, rtol=0)
+        got.loss.backward()
+        grads = naming.our_weights({name: weight.grad for name, weight in theirs.named_parameters()})
+        got, wanted = zip(
+            *((grads[name].flatten(), weight.grad.flatten()) for name, weight in ours.named_parameters()), strict=True
+        )
+        assert_near(
+            torch.cat(got),
+            torch.cat(wanted),
+            0.05 if options in ("bf16 streams", "int8 experts", "fp8 experts") else 1e-3,
+        )
+    back = load_saved(tmp_path)
+    assert (back.model.config, back.seq_len, back.tokenizer.name) == (ours.config, 64, "bytes")
+    assert_identical(back.model.state_dict(), ours.state_dict())
+
+
+WITHOUT_MHC = """
+import sys
+sys.modules["mhc"] = None
+import torch, transformers
+from safetensors.torch import load_file
+folder, expected = sys.argv[1], load_file(sys.argv[2])
+model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+torch.testing.assert_close(model(expected["ids"]).logits, expected["logits"], atol=1e-4, rtol=0)
+generate = transformers.pipeline("text-generation", folder, trust_remote_code=True)
+print(ascii(generate("def ", max_new_tokens=8, do_sample=False)[0]["generated_text"]))
+"""
+
+
+def test_it_opens_where_mhc_is_not_installed(tmp_path):
+    ours = exported(tmp_path / "out", **MODERN, quant="int8")
+    save_file({"ids": IDS, "logits": ours(IDS).detach()}, tmp_path / "expected")
+    result = subprocess.run(
+        [sys.executable, "-c", WITHOUT_MHC, "out", "expected"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert ast.literal_eval(result.stdout) == load_saved(tmp_path / "out").complete("def ", 8, temperature=0)
+    assert (tmp_path / "out/reference_mhc.py").read_text() == inspect.getsource(mhc.reference)
+    assert f"{sum(weight.numel() for weight in ours.parameters()):,}" in (tmp_path / "out/README.md").read_text()
+
+
+def test_asking_for_the_kernels_without_mhc_is_an_error(tmp_path, monkeypatch):
+    exported(tmp_path)
+    monkeypatch.setitem(sys.modules, "mhc", None)
+    with pytest.raises(ImportError, match="mhc"):
+        opened(tmp_path, use_mhc_kernels=True)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_cached_padded_and_beam_generation(tmp_path, attention):
+    ours = exported(tmp_path, **MODERN | {"tie_embeddings": False}, hash_layers=1)
+    theirs, greedy = opened(tmp_path, attn_implementation=attention), {"max_new_tokens": 6, "do_sample": False}
+    want = generate(ours, IDS, 6, temperature=0, mask=MASK)
+    for options in ({}, {"use_cache": False}, {"cache_implementation": "static"}):
+        assert torch.equal(theirs.generate(IDS, attention_mask=MASK, **greedy, **options), want)
+    beams = theirs.generate(IDS, attention_mask=MASK, num_beams=3, **greedy)
+    assert torch.equal(beams[0, 3:], theirs.generate(IDS[:1, 3:], num_beams=3, use_cache=False, **greedy)[0])
+
+
+def test_packed_position_ids_and_the_other_outputs(tmp_path):
+    ours, theirs = exported(tmp_path, **MODERN), opened(tmp_path, attn_implementation="eager")
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]] * 2)
+    asked = dict.fromkeys(("output_hidden_states", "output_attentions", "output_router_logits"), True)
+    out = theirs(IDS, position_ids=positions, use_cache=False, **asked)
+    assert_close(out.logits, ours(IDS, document_ids=(positions == 0).cumsum(1)), atol=1e-4, rtol=0)
+    assert [state.ndim for state in out.hidden_states] == [3, 4, 4, 3]
+    assert (len(out.attentions), len(out.router_logits)) == (3, 2)
+    assert_close(theirs(inputs_embeds=theirs.get_input_embeddings()(IDS)).logits, theirs(IDS, return_dict=False)[0])
+
+
+def test_the_balance_loss_is_ours(tmp_path):
+    ours = exported(tmp_path, layers=2, losses=[{"name": "balance", "scope": "micro-batch", "weight": 0.5}]).train()
+    labels = IDS.masked_fill(MASK.cumsum(1) <= 1, -100)
+    want = ours.loss(IDS, labels.roll(-1, 1), mask=MASK) + mhc.aux_loss(ours)
+    assert_close(opened(tmp_path)(IDS, attention_mask=MASK, labels=labels, output_router_logits=True).loss, want)
+
+
+def test_bf16_keeps_connections_and_router_biases_in_fp32(tmp_path):
+    ours = scrambled(top_k=4, learned_reduce=True)
+    export_model(ours, BYTES, tmp_path, format="transformers", dtype="bf16", shard_bytes=8000)
+    for fused in (False, True):
+        theirs = opened(tmp_path, use_mhc_kernels=fused)
+        assert_identical(naming.our_weights(theirs.state_dict()), mhc.load_model(tmp_path).state_dict())
+        assert_near(theirs(IDS).logits, ours(IDS), 0.1)
+
+
+def trainer(model, folder, **options):
+    data = [{"input_ids": row, "attention_mask": real, "labels": row} for row, real in zip(IDS, MASK, strict=True)]
+    arguments = TrainingArguments(
+        folder, max_steps=4, learning_rate=1e-2, use_cpu=True, disable_tqdm=True, report_to="none", **options
+    )
+    return Trainer(model, arguments, train_dataset=data, eval_dataset=data)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_trainer_and_save_pretrained_and_back(tmp_path, fused):
+    ours, theirs = exported(tmp_path / "out", **MODERN), opened(tmp_path / "out", use_mhc_kernels=fused)
+    run = trainer(theirs, tmp_path / "run", gradient_checkpointing=True, bf16=True)
+    before = run.evaluate()["eval_loss"]
+    run.train()
+    assert run.evaluate()["eval_loss"] < before - 0.5
+    assert run.predict(run.eval_dataset).predictions.shape == (2, 9, 257)
+    run.accelerator.unwrap_model(theirs, keep_fp32_wrapper=False).save_pretrained(tmp_path / "tuned")
+    want, back = theirs.eval()(IDS).logits, load_saved(tmp_path / "tuned")
+    assert not torch.allclose(back.model.sublayers[3].weight, ours.sublayers[3].weight)
+    assert_close([opened(tmp_path / "tuned")(IDS).logits, back.model(IDS)], [want, want], atol=1e-4, rtol=0)
+    assert (tmp_path / "tuned/reference_mhc.py").exists()
+
+
+def test_lora_on_attention_and_experts(tmp_path):
+    exported(tmp_path / "out", shared_experts=1)
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        target_modules=["q_proj", "v_proj"],
+        target_parameters=experts,
+        modules_to_save=["attn_hc"],
+    )
+    model = get_peft_model(opened(tmp_path / "out"), config)
+    trainer(model, tmp_path, gradient_checkpointing=True).train()
+    assert [bool(weight.any()) for name, weight in model.named_parameters() if "lora_B" in name] == [True] * 4
+    want, loaded = (
+        model.eval()(IDS).logits,
+        PeftModel.from_pretrained(opened(tmp_path / "out"), tmp_path / "checkpoint-4"),
+    )
+    assert_close(loaded(IDS).logits, want)
+    assert loaded.generate(IDS, max_new_tokens=2).shape == (2, 11)
+    loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert_close(mhc.load_model(tmp_path / "merged")(IDS), want, atol=1e-4, rtol=0)
+
+
+def test_it_follows_vllm_s_rules(tmp_path, monkeypatch):
+    """As vLLM does, take the base model, give it another attention and other experts, and pass it a keyword."""
+    ours, seen = exported(tmp_path, quant="int8", **MODERN), []
+
+    def attention(module, q, k, v, mask, *, scaling, marker, **kwargs):
+        seen.append((module.layer_idx, marker))
+        y = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
+        return y[0].transpose(0, 1).flatten(1), None
+
+    class Experts(torch.nn.Module):
+        def __init__(self, own):
+            super().__init__()
+            self.matrices = own.gate_up_proj, own.down_proj
+
+        def forward(self, hidden_states, top_k_index, top_k_weights, /):
+            return mhc.reference.experts(hidden_states, top_k_index, top_k_weights, *self.matrices)
+
+    monkeypatch.setitem(transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS, "server", attention)
+    base = AutoModel.from_pretrained(tmp_path, trust_remote_code=True)
+    assert base.is_backend_compatible()
+    base.set_attn_implementation("server")
+    for layer in base.layers[1:]:
+        layer.mlp.experts = Experts(layer.mlp.experts)
+    out = base(input_ids=IDS[:1], use_cache=False, position_ids=torch.arange(9)[None], return_dict=False, marker=7)
+    assert seen == [(0, 7), (1, 7), (2, 7)]
+    assert_close(out[0] @ base.embed_tokens.weight.T, ours(IDS[:1]), atol=1e-4, rtol=0)
+
+
+def test_the_bytes_tokenizer(tmp_path):
+    exported(tmp_path)
+    theirs = AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=True)
+    text = "".join(map(chr, range(0x300))) + " a , b  \r\n \u4e16\U0001f600"
+    assert theirs(text).input_ids == list(text.encode())
+    assert theirs.decode(list(text.encode())) == text
+    assert theirs.decode([104, 255, 105, 256]) == BYTES.decode([104, 255, 105, 256])
+    assert (len(theirs), theirs.eos_token_id, theirs.pad_token_id, theirs.model_max_length) == (257, 256, 256, 64)
+    assert theirs(["ab", "c"], padding=True, padding_side="left")["attention_mask"] == [[1, 1], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "end"), [({"<s>": 0, "</s>": 1, "to": 2, "be": 3}, 1), ({"<s>": 0, "a": 1, "to": 2, "be": 3}, 4)]
+)
+def test_a_library_tokenizer_ends_documents_and_adds_nothing(tmp_path, vocabulary, end):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<s>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    words.save(str(tmp_path / "words.json"))
+    export_model(scrambled(), load_tokenizer(tmp_path / "words.json"), tmp_path / "out", format="transformers")
+    theirs, model = AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=True), opened(tmp_path / "out")
+    assert (theirs("be to").input_ids, theirs.eos_token_id, model.generation_config.eos_token_id) == ([3, 2], end, end)
+    model.save_pretrained(tmp_path / "again")
+    with pytest.raises(UsageError, match="save the tokenizer there too"):
+        load_saved(tmp_path / "again")
+    theirs.save_pretrained(tmp_path / "again")
+    back = load_saved(tmp_path / "again").tokenizer
+    assert (back.encode("be to"), back.end_id) == ([3, 2], end)
+
+
+class OwnSelector(mhc.nn.TopK):
+    pass
+
+
+class OwnNorm(mhc.models.layers.RMSNorm):
+    pass
+
+
+@pytest.mark.parametrize("part", ["in the config", "a module", "a selector"])
+def test_a_user_s_part_is_refused_by_name(tmp_path, part):
+    model = scrambled(select=OwnSelector()) if part == "in the config" else scrambled()
+    if part == "a module":
+        model.norm = OwnNorm(16)
+    elif part == "a selector":
+        model.sublayers[1].branch.moe.router.select = OwnSelector()
+    with pytest.raises(UsageError, match="OwnNorm" if part == "a module" else "OwnSelector"):
+        export_model(model, BYTES, tmp_path / "out", format="transformers")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_weight_is_named_on_the_way_back(tmp_path):
+    exported(tmp_path)
+    weights = {name: w.clone() for name, w in load_file(tmp_path / "model.safetensors").items() if "k_proj" not in name}
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(UsageError, match=r"attention\.qkv\.weight"):
+        mhc.load_model(tmp_path)
