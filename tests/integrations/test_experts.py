@@ -8,7 +8,9 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.moe import use_experts_implementation
 
 import mhc
+from mhc import reference
 from mhc.integrations.transformers.gates import swiglu_form
+from tests.compare import assert_near, relative_error
 from tests.integrations import tiny
 
 FAMILIES = ["mixtral", "qwen3_moe", "olmoe", "gpt_oss", "deepseek_v4"]
@@ -181,3 +183,25 @@ def test_compiles_whole(family):
     model.set_experts_implementation("mhc")
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_close(compiled(tiny.tokens(), use_cache=False).logits, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("quant", ["int8", "fp8"])
+@pytest.mark.parametrize("flags", [{}, {"has_bias": True, "is_transposed": True}], ids="+".join)
+def test_quantised_matmuls_follow_the_reference(quant, flags):
+    ours, eager = build(f"mhc_{quant}_matmul", **flags).float(), build("eager", **flags).float()
+    x, ids, weights = (
+        part.detach().float().requires_grad_() if part.is_floating_point() else part for part in inputs()
+    )
+    unquantised = results(eager, x, ids, weights)
+
+    def project(row, name, expert):
+        weight = getattr(eager, name)[expert]
+        row = reference.linear(row[None], weight.T if flags else weight, quant)[0]
+        return row + getattr(eager, f"{name}_bias")[expert] if flags else row
+
+    eager.project = project
+    (got, got_grads), (want, want_grads) = results(ours, x, ids, weights), results(eager, x, ids, weights)
+    assert_near(got, want)
+    assert_near(got_grads[0], want_grads[0], 1e-3)
+    assert_near(got_grads, want_grads, {"int8": 0.02, "fp8": 0.08}[quant])  # The reference's x is not rounded for dw.
+    assert relative_error(got, unquantised[0]) > 1e-3

@@ -3,6 +3,8 @@
 import copy
 import inspect
 import itertools
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -194,3 +196,10 @@ def test_a_dense_layer_is_as_wide_as_the_active_experts():
 def test_mistakes_are_named(call, names):
     with pytest.raises(UsageError, match=names):
         call()
+
+
+def test_the_guide():
+    """Its Python blocks run in order, and hold their own assertions."""
+    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/model.md").read_text(), re.DOTALL)
+    assert len(blocks) == 3
+    exec("\n".join(blocks), {})

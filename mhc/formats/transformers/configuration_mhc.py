@@ -1,6 +1,6 @@
 """The settings of a model that mhc exported."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
@@ -48,7 +48,7 @@ DEFAULTS: dict[str, Any] = {
 
 class MhcConfig(PreTrainedConfig):
     model_type = "mhc"
-    keys_to_ignore_at_inference = ("cache", "past_key_values", "aux_loss", "router_logits")
+    keys_to_ignore_at_inference: ClassVar = ["cache", "past_key_values", "aux_loss", "router_logits"]
 
     def __init__(self, **kwargs: Any) -> None:
         own = {name: kwargs.pop(name, default) for name, default in DEFAULTS.items()}

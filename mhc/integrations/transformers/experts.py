@@ -1,4 +1,4 @@
-"""The experts implementations "mhc" and "mhc_int8".
+"""Our experts implementations.
 
 Shapes: hidden_states [T, dim]; top_k_index, top_k_weights [T, k]; rows [T*k, ...], sorted by expert.
 """
@@ -14,17 +14,26 @@ from mhc import ops
 from mhc.integrations.transformers import private, versions
 from mhc.integrations.transformers.gates import swiglu_form
 
-IMPLEMENTATIONS = {"mhc": "none", "mhc_int8": "int8"}
+IMPLEMENTATIONS = {"mhc": "none", "mhc_int8": "int8", "mhc_fp8": "fp8"}  # how the tokens are quantised
+# These quantise both operands of both matmuls as well.
+QUANTIZED_MATMULS = {"mhc_int8_matmul": "int8", "mhc_fp8_matmul": "fp8"}
 
 
 def register() -> None:
     unknown = {name: value for name, value in versions.expert_options().items() if name not in versions.EXPERT_FLAGS}
-    for name, quant in IMPLEMENTATIONS.items():
-        versions.find("integrations.moe", "ExpertsInterface").register(name, partial(_forward, quant, unknown))
+    for name, quant in (IMPLEMENTATIONS | QUANTIZED_MATMULS).items():
+        forward = partial(_forward, quant, QUANTIZED_MATMULS.get(name, "none"), unknown)
+        versions.find("integrations.moe", "ExpertsInterface").register(name, forward)
 
 
 def _forward(
-    quant: str, unknown: dict[str, Any], experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    quant: str,
+    expert_quant: str,
+    unknown: dict[str, Any],
+    experts: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
 ) -> Tensor:
     """An id that names no expert, as expert parallelism's sentinel does, adds nothing and gets no gradient."""
     for option, default in unknown.items():
@@ -35,13 +44,15 @@ def _forward(
     fused, limit = swiglu_form(experts) if plain else (False, None)
     if fused:
         matrices = experts.gate_up_proj, experts.down_proj
-        out = ops.routed_swiglu(x, top_k_index, top_k_weights, *matrices, quant=quant, limit=limit)
+        out = ops.routed_swiglu(
+            x, top_k_index, top_k_weights, *matrices, quant=quant, limit=limit, expert_quant=expert_quant
+        )
     else:
-        out = _in_steps(experts, x, top_k_index, top_k_weights, quant)
+        out = _in_steps(experts, x, top_k_index, top_k_weights, quant, expert_quant)
     return out.to(hidden_states.dtype)
 
 
-def _in_steps(experts: Any, x: Tensor, expert_idx: Tensor, weights: Tensor, quant: str) -> Tensor:
+def _in_steps(experts: Any, x: Tensor, expert_idx: Tensor, weights: Tensor, quant: str, expert_quant: str) -> Tensor:
     """Any family's experts: our dispatch, matmuls and combine around the module's own gate and norm."""
     count = len(experts.down_proj)
     sent = ops.dispatch(x, expert_idx, count, quant=quant, dequantize=quant != "none", check_ids=False)
@@ -50,7 +61,7 @@ def _in_steps(experts: Any, x: Tensor, expert_idx: Tensor, weights: Tensor, quan
 
     def project(rows: Tensor, name: str) -> Tensor:
         weight = getattr(experts, name)
-        rows = ops.grouped_linear(rows, weight.mT if experts.is_transposed else weight, sent.counts)
+        rows = ops.grouped_linear(rows, weight.mT if experts.is_transposed else weight, sent.counts, quant=expert_quant)
         if experts.has_bias:
             rows = rows.add_(getattr(experts, f"{name}_bias").index_select(0, row_experts))
         return rows
