@@ -15,6 +15,7 @@ test: lint
 	$(PYTEST) $(ARGS)
 
 test-slow: .venv/installed-dev
+	$(INSTALL) lm-eval
 	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/installed-dev

@@ -20,6 +20,7 @@ from mhc.formats.folders import damaged, read_json, write_json
 from mhc.formats.transformers import folder as transformers_folder
 from mhc.formats.transformers import naming
 from mhc.models import Transformer
+from mhc.nn import parts
 from mhc.nn.precision import KeepsFloat32
 from mhc.ops import checks
 
@@ -182,6 +183,7 @@ def export_tokenizer(folder: Path) -> Tokenizer:
 
 
 def _check_model(model: nn.Module, model_config: Mapping[str, Any], format: str) -> None:
+    parts.check_recordable(model_config)
     reference = kind_of(model_config) == "reference"
     if format == "onnx" and not reference:
         raise UsageError(f"only the reference model is exported to ONNX, not a {type(model).__name__}: use safetensors")

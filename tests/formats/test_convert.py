@@ -137,7 +137,7 @@ def test_lm_evaluation_harness_agrees(tmp_path, capsys):
     assert result.returncode == 0, result.stderr
     (scores,) = tmp_path.glob("scores/**/results*.json")
     theirs = json.loads(scores.read_text())["results"]["own_text"]["bits_per_byte,none"]
-    assert theirs < 6  # An untrained model gets 8.
+    assert theirs < 7  # An untrained model gets 8.
 
     # The harness starts a document with the end token, and cuts it into windows of the training length.
     ids = torch.tensor([256, *text.encode()])

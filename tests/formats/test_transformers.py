@@ -38,6 +38,8 @@ OPTIONS = {
     "groups": {"score": "sigmoid", "select": {"name": "groups", "groups": 2, "keep": 1}, "routed_scale": 2.5},
     "hash": {"select": {"name": "hash", "vocab_size": 300}, "sinkhorn_iters": 2, "balancer": None, "losses": None},
     "capacity": {"capacity_factor": 0.5, "drop_by": "score", "balancer": "quantile", "losses": ["z"]},
+    "drops": {"capacity_factor": 0.5, "drop_in_eval": True},
+    "drops by score": {"capacity_factor": 0.7, "drop_by": "score", "drop_in_eval": True},
     "bf16 streams": {"stream_dtype": "bf16"},
     "single pass": {"single_pass": True, "layers": 2},
     "int8 experts": {"quant": "int8", "expert_quant": "int8"},
@@ -155,11 +157,15 @@ def test_packed_position_ids_and_the_other_outputs(tmp_path):
     assert_close(theirs(inputs_embeds=theirs.get_input_embeddings()(IDS)).logits, theirs(IDS, return_dict=False)[0])
 
 
-def test_the_balance_loss_is_ours(tmp_path):
-    ours = exported(tmp_path, layers=2, losses=[{"name": "balance", "scope": "micro-batch", "weight": 0.5}]).train()
+def test_training_has_our_balance_loss_and_capacity(tmp_path):
+    ours = exported(
+        tmp_path, layers=2, capacity_factor=0.8, losses=[{"name": "balance", "scope": "micro-batch", "weight": 0.5}]
+    ).train()
     labels = IDS.masked_fill(MASK.cumsum(1) <= 1, -100)
     want = ours.loss(IDS, labels.roll(-1, 1), mask=MASK) + mhc.aux_loss(ours)
-    assert_close(opened(tmp_path)(IDS, attention_mask=MASK, labels=labels, output_router_logits=True).loss, want)
+    assert_close(
+        opened(tmp_path).train()(IDS, attention_mask=MASK, labels=labels, output_router_logits=True).loss, want
+    )
 
 
 def test_bf16_keeps_connections_and_router_biases_in_fp32(tmp_path):

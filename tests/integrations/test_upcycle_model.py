@@ -67,6 +67,13 @@ def test_some_layers_then_others(tmp_path):
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
+def test_a_model_on_the_meta_device_gets_the_same_shapes():
+    with torch.device("meta"):
+        outline = upcycle_model(AutoModelForCausalLM.from_config(tiny.config("llama")), 4, 2)
+    assert all(weight.is_meta for weight in outline.parameters())
+    assert not any(outline.load_state_dict(upcycle_model(tiny.model("llama"), 4, 2).state_dict(), assign=True))
+
+
 def test_gpt2_keeps_its_dropout():
     (moe, _), x = moes(upcycle_model(tiny.model("gpt2", resid_pdrop=0.5), 4, 2)), torch.randn(20, tiny.DIM)
     assert moe(x).all()

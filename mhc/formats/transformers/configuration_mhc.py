@@ -41,6 +41,9 @@ DEFAULTS: dict[str, Any] = {
     "select": {"name": "top-k"},
     "renormalize": True,
     "routed_scale": 1.0,
+    "capacity_factor": None,
+    "drop_by": "position",
+    "drop_in_eval": False,
     "output_router_logits": False,  # also adds the balance loss to the loss
     "router_aux_loss_coef": 1e-3,
 }

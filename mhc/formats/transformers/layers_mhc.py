@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc.reference import coefficients, experts, learned_reduce, read, rounded, route, swiglu, write
+from mhc.reference import coefficients, drop_overflow, experts, learned_reduce, read, rounded, route, swiglu, write
 
 
 def kernels(config: Any) -> Any:
@@ -152,19 +152,27 @@ class MhcExperts(nn.Module):
 
 
 class MhcMoE(nn.Module):
-    """Returns its output, and the router's logits and choices. No token is ever dropped."""
+    """Returns its output, and the router's logits and choices. `real` [B, T] is False on padding."""
 
     def __init__(self, config: Any, table_size: int | None) -> None:
         super().__init__()
-        self.quant, self.gate, self.experts = config.quant, MhcRouter(config, table_size), MhcExperts(config)
+        self.config, self.gate, self.experts = config, MhcRouter(config, table_size), MhcExperts(config)
         shared = config.shared_experts * config.moe_intermediate_size
         self.shared_experts = MhcMLP(config, shared) if shared else None
 
-    def forward(self, x: Tensor, ids: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        tokens = x.reshape(-1, x.shape[-1])
+    def forward(
+        self, x: Tensor, ids: Tensor | None = None, real: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        config, tokens = self.config, x.reshape(-1, x.shape[-1])
         logits, weights, chosen = self.gate(tokens, ids)
+        kept = chosen
+        if config.capacity_factor is not None and (self.training or config.drop_in_eval):
+            kept = chosen if real is None else chosen.masked_fill(~real.reshape(-1, 1), -1)
+            share = int((kept >= 0).sum()) * config.capacity_factor / config.num_experts
+            priority = weights.detach() if config.drop_by == "score" else None
+            kept = drop_overflow(kept, config.num_experts, math.ceil(share * (1 - 1e-6)), priority)
         # Rounded out here, since a server may put its own experts in the place of ours.
-        out = self.experts(rounded(tokens, self.quant), chosen, weights)
+        out = self.experts(rounded(tokens, config.quant), kept, weights)
         if self.shared_experts is not None:
             out = out + self.shared_experts(tokens)
         return out.view(x.shape), logits, chosen

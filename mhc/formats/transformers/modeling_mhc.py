@@ -97,7 +97,9 @@ class MhcDecoderLayer(GradientCheckpointingLayer):
         if not self.plain:
             self.attn_hc, self.ffn_hc = MhcConnection(config), MhcConnection(config)
 
-    def forward(self, x: Tensor, pre: Tensor | None, ids: Tensor | None, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def forward(
+        self, x: Tensor, pre: Tensor | None, ids: Tensor | None, real: Tensor | None, *args: Any, **kwargs: Any
+    ) -> tuple[Any, ...]:
         aside: list[Any] = []
 
         def attention(h: Tensor) -> Tensor:
@@ -107,7 +109,7 @@ class MhcDecoderLayer(GradientCheckpointingLayer):
 
         def feed_forward(h: Tensor) -> Tensor:
             h = self.post_attention_layernorm(h)
-            y, *routing = (self.mlp(h),) if self.dense else self.mlp(h, ids)
+            y, *routing = (self.mlp(h),) if self.dense else self.mlp(h, ids, real)
             aside.extend(routing)
             return y
 
@@ -181,6 +183,8 @@ class MhcModel(MhcPreTrainedModel):
         head_dim = config.hidden_size // config.num_attention_heads
         frequencies = config.rope_base ** (-torch.arange(0, head_dim, 2, device=x.device).to(wide(x).dtype) / head_dim)
         angles = position_ids[:, None, :, None] * frequencies
+        padded = isinstance(attention_mask, Tensor) and attention_mask.ndim == 2
+        real = attention_mask[:, -x.shape[1] :] != 0 if attention_mask is not None and padded else None
 
         states, attentions, routings, pre = [x], [], [], None
         x = x.to(getattr(torch, config.stream_dtype)) if config.stream_dtype else x
@@ -188,7 +192,7 @@ class MhcModel(MhcPreTrainedModel):
             x = x.unsqueeze(2).expand(-1, -1, config.streams, -1).contiguous()
         for layer in self.layers:
             x, pre, weights, *routing = layer(
-                x, pre, input_ids, angles, mask, cache, position_ids=position_ids, **kwargs
+                x, pre, input_ids, real, angles, mask, cache, position_ids=position_ids, **kwargs
             )
             states += [x] if wanted[0] else []
             attentions += [weights] if wanted[1] and weights is not None else []
@@ -199,7 +203,7 @@ class MhcModel(MhcPreTrainedModel):
             hidden_states=(*states[:-1], x) if wanted[0] else None,
             attentions=tuple(attentions) or None,
             router_logits=tuple(logits for logits, _ in routings) or None,
-            aux_loss=self.balance_loss(routings, attention_mask, x.shape[1]) if routings else None,
+            aux_loss=self.balance_loss(routings, real) if routings else None,
             **{CACHE: cache},
         )
 
@@ -208,10 +212,9 @@ class MhcModel(MhcPreTrainedModel):
             return self.hc_head(x)
         return x if x.ndim == 3 else (wide(x).mean(-2) if pre is None else read(wide(x), pre)).to(x.dtype)
 
-    def balance_loss(self, routings: list[Any], mask: Any, length: int) -> Any:
+    def balance_loss(self, routings: list[Any], mask: Tensor | None) -> Any:
         """The sum of the layers' balance losses, over the real tokens of the batch."""
-        padded = isinstance(mask, Tensor) and mask.ndim == 2
-        real = mask[:, -length:].flatten() != 0 if padded else slice(None)
+        real = slice(None) if mask is None else mask.flatten()
         return sum(balance_loss(SCORES[self.config.score](logits[real]), chosen[real]) for logits, chosen in routings)
 
 

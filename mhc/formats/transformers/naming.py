@@ -24,9 +24,10 @@ SAME = (
     *("vocab_size", "qk_norm", "rope_base", "dense_layers", "hash_layers", "num_experts", "shared_experts"),
     *("connection", "streams", "sinkhorn_iters", "single_pass", "learned_reduce", "stream_dtype"),
     *("swiglu_limit", "quant", "expert_quant", "score", "select", "renormalize", "routed_scale"),
+    *("capacity_factor", "drop_by", "drop_in_eval"),
 )
-# These change no logit in eval mode. They are kept for the way back.
-TRAINING_ONLY = ("recompute", "losses", "balancer", "capacity_factor", "drop_by", "experts")
+# The exported code reads none of these. They are kept for the way back.
+TRAINING_ONLY = ("recompute", "losses", "balancer", "experts")
 
 TOP = {"embedding.": "model.embed_tokens.", "norm.": "model.norm.", "reduce.": "model.hc_head.", "head.": "lm_head."}
 # The starts of names within a layer's two sublayers. The last of each is the connection's own tensors.

@@ -34,7 +34,9 @@ def upcycle_model(
     stack = families.stack_of(inner.base_model)
     settings = {"layers": _indices(layers, len(stack)), "num_experts": num_experts, "top_k": top_k, "split": split}
     settings["options"] = options
-    for moe in convert(inner.base_model, settings, weights=True):
+    loaded = not all(weight.is_meta for weight in inner.parameters())  # On the meta device, only its shape changes.
+    made = convert(inner.base_model, settings, weights=loaded)
+    for moe in made if loaded else ():
         private.mark_initialised(moe)
     entries = {SETTINGS: [*getattr(inner.config, SETTINGS, ()), settings | {"options": recordable(options)}]}
     if hasattr(inner.config, "output_router_logits") and all(isinstance(layer.mlp, MoE) for layer in stack):
