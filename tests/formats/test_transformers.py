@@ -78,7 +78,7 @@ def test_every_keyword_of_the_model_is_exported():
 def test_every_option_gives_our_logits_and_gradients_and_comes_back(tmp_path, options):
     ours = exported(tmp_path, **OPTIONS[options])
     want = ours(IDS)
-    ours.loss(IDS[:, :-1], IDS[:, 1:]).backward()
+    torch.nn.functional.cross_entropy(want[:, :-1].mT, IDS[:, 1:]).backward()
     connected = ours.config["connection"] != "residual"
     for fused in (False, None):
         mhc.backends.clear_used()

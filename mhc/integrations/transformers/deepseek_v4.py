@@ -84,9 +84,9 @@ def _forward(
     layer: Any, own_forward: Callable[..., Any], hidden_states: Tensor, input_ids: Tensor | None = None, **kwargs: Any
 ) -> Tensor:
     """V4's own forward spells the write out in tensor operations, so it has to be replaced, not steered."""
-    h, state = layer.attn_hc.read(hidden_states)
+    h, state = layer.attn_hc.linked_read(hidden_states)
     streams = layer.attn_hc.write(state, layer.self_attn(layer.input_layernorm(h), **kwargs)[0])
-    h, state = layer.ffn_hc.read(streams)
+    h, state = layer.ffn_hc.linked_read(streams)
     return layer.ffn_hc.write(state, layer.mlp(layer.post_attention_layernorm(h), input_ids=input_ids))
 
 

@@ -73,4 +73,4 @@ def _in_steps(experts: Any, x: Tensor, expert_idx: Tensor, weights: Tensor, quan
     rows = project(rows, "down_proj")
     if experts.has_post_expert_norm:
         rows = private.norm_after_experts(experts, rows, row_experts)
-    return ops.combine(rows, sent.dest, weights)
+    return ops.combine(rows, sent.dest, weights, check_dest=False)

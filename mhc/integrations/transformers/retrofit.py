@@ -76,7 +76,7 @@ class _Residual:
         self.streams, self.connections = streams, connections
 
     def read(self) -> Tensor:
-        branch_input, self.state = self.connections[0].read(self.streams)
+        branch_input, self.state = self.connections[0].linked_read(self.streams)
         if self.streams.dtype in HALF:
             self.state = self.state._replace(res=_on_grid(self.state.res))
         return branch_input
@@ -173,7 +173,7 @@ def _rehearse(layer: nn.Module, structure: Structure) -> None:
 class _Sum(nn.Module):
     """A plain residual with a connection's two halves."""
 
-    def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def linked_read(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return x, x
 
     def write(self, x: Tensor, y: Tensor) -> Tensor:
