@@ -18,7 +18,7 @@ def needs_v2(bins: Bins, quant: str) -> bool:
 
     Static codes and capacities stay with the older operator, which has them in every CANN.
     """
-    ranged = bins.end - bins.start < bins.num_experts
+    ranged = bins.end - bins.start < bins.num_experts or bins.kept is not None  # Other ranks' experts are -1.
     return quant in UNTOUCHED or (ranged and quant == "int8" and bins.capacity is None)
 
 

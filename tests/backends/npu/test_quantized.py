@@ -3,8 +3,12 @@
 import pytest
 import torch
 
+import mhc
+from mhc import ops, reference
 from mhc.backends import npu
 from tests.backends.npu import host
+from tests.compare import assert_near, forward_backward
+from tests.contract.test_experts import expert_inputs
 
 FP32, BF16, FP16, INT32 = torch.float32, torch.bfloat16, torch.float16, torch.int32
 COUNTS = torch.tensor([3, 0, 5, 1], dtype=INT32)
@@ -58,3 +62,20 @@ def test_a_row_of_zeros_has_codes_of_zero_and_a_nan_lives_on_in_its_scale(quant)
     largest = 127 if quant == "int8" else 448
     assert codes.float().tolist() == [[0, 0], [0, 0], [largest, -largest]]
     assert scales.tolist() == pytest.approx([0, torch.nan, 2 / largest], nan_ok=True)
+
+
+@pytest.mark.parametrize(("chip", "quant"), [("a2", "int8"), ("950", "int8"), ("950", "fp8")])
+def test_the_dispatched_codes_go_straight_into_the_first_matmul(chip, quant):
+    inputs = expert_inputs(33, 64, 32, BF16)
+    with host.simulated(chip) as calls, mhc.use_backend("npu"):
+        got = forward_backward(lambda *a: ops.routed_swiglu(*a, quant=quant, expert_quant=quant), *inputs)
+    (routing, _, _, (codes, *_)), (matmul, ([left], _), options, _) = calls[:2]
+    assert (routing.startswith("npu_moe_init_routing"), matmul) == (True, "npu_grouped_matmul")
+    assert left.data_ptr() == codes.data_ptr()
+    assert options["per_token_scale"][0].shape == (66,)
+
+    operands = [(kw["group_type"], args[0][0].itemsize) for name, args, kw, _ in calls if name == "npu_grouped_matmul"]
+    assert sorted(operands) == 4 * [(0, 1)] + 2 * [(2, 2)]  # Only the weights' gradients are in bf16.
+    wide = (x.double() if x.is_floating_point() else x for x in inputs)
+    want = forward_backward(lambda *a: reference.experts(*a, quant, None, quant), *wide)
+    assert_near(got, want, 0.03 if quant == "int8" else 0.08)  # bf16 tips some codes over.
