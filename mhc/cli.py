@@ -130,13 +130,18 @@ def report(args: argparse.Namespace) -> None:
 
 
 def add_doctor(command: AddCommand) -> None:
-    command("doctor", "show which back end runs each op here, and check it against the portable path", doctor)
+    parser = command("doctor", "show which back end runs each op here, and check it against the portable path", doctor)
+    parser.add_argument("--full", action="store_true", help="qualify the device: check, train and time at real sizes")
+    parser.add_argument("--out", metavar="FILE", help="with --full, also write the report here; NAME.json gets JSON")
 
 
 def doctor(args: argparse.Namespace) -> int:
     from mhc.diagnostics.doctor import examine
+    from mhc.diagnostics.qualify import qualify
 
-    return 0 if examine() else 1
+    if args.out is not None and not args.full:
+        raise UsageError("--out is for the full report: add --full")
+    return 0 if (qualify(args.out) if args.full else examine()) else 1
 
 
 COMMANDS = [add_train, add_prepare, add_generate, add_eval, add_export, add_report, add_doctor]

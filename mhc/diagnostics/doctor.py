@@ -1,9 +1,11 @@
 """`mhc doctor`: which back end runs each op on this machine, how right it is, and how fast."""
 
+import functools
 import importlib.metadata
+import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 
@@ -13,8 +15,8 @@ from mhc.backends import choice, portable, selfcheck
 from mhc.backends.interface import OPS, Bins, Call, UnavailableError
 from mhc.files import cache_dir
 
-PACKAGES = ("mhc-moe", "torch", "triton", "torch-npu", "lightning", "hydra-core", "transformers")
-TURNS = 5
+PACKAGES = ("mhc-moe", "torch", "triton", "torch-npu", "lightning", "hydra-core", "transformers", "liger-kernel")
+TURNS = 7
 
 
 @dataclass
@@ -30,11 +32,9 @@ class Finding:
 
 def examine() -> bool:
     """Print the findings, and return whether every kernel that loads agrees with the portable path."""
-    print(f"Python {platform.python_version()}, {platform.platform()}")
-    print(", ".join(f"{name} {_version(name)}" for name in PACKAGES))
-    print(f"cache: {cache_dir()}")
+    print(*surroundings(), sep="\n")
     if choice.requested() != "auto":
-        print(f"MHC_BACKEND names {choice.requested()}; below is what auto would choose")
+        print("Below is what auto would choose.")
     healthy = True
     for device, description in devices():
         print(f"\n{device}: {description}\n  {'op':<15}{'dtype':<10}{'back end':<10}{'error':>8}{'speed-up':>10}")
@@ -54,6 +54,17 @@ def examine() -> bool:
     print("\nErrors and speed-ups are against the portable path, forward and backward.")
     print("No mismatch." if healthy else "A kernel disagrees with the portable path; auto will not use it.")
     return healthy
+
+
+def surroundings() -> list[str]:
+    """The versions and settings that a bug report needs."""
+    names = "MHC_BACKEND", "MHC_TUNE", "MHC_CACHE_TAG", "TRITON_INTERPRET", "TASK_QUEUE_ENABLE"
+    return [
+        f"Python {platform.python_version()}, {platform.platform()}",
+        ", ".join(f"{name} {_version(name)}" for name in PACKAGES),
+        f"cache: {cache_dir()}",
+        *(f"{name}={os.environ[name]}" for name in names if os.environ.get(name)),
+    ]
 
 
 def devices() -> Iterator[tuple[torch.device, str]]:
@@ -113,18 +124,22 @@ def _try(backend: ModuleType, call: Call, finding: Finding) -> str | None:
     if fault is not None:
         finding.mismatch = True
         return fault
-    turns = [(_seconds(run, portable, call.device), _seconds(run, backend, call.device)) for _ in range(TURNS)]
-    finding.speed_up = min(turn[0] for turn in turns) / min(turn[1] for turn in turns)
+    slow, fast = best_seconds([functools.partial(run, each) for each in (portable, backend)], call.device)
+    finding.speed_up = slow / fast
     return None
 
 
-def _seconds(run: selfcheck.Trial, backend: ModuleType, device: torch.device) -> float:
-    vendor = torch.get_device_module(device)
-    vendor.synchronize()
-    start = time.perf_counter()
-    run(backend)
-    vendor.synchronize()
-    return time.perf_counter() - start
+def best_seconds(works: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
+    """Each one's best time. They take turns, so that a slow spell hits all alike."""
+    synchronize, times = torch.get_device_module(device).synchronize, [float("inf")] * len(works)
+    for _ in range(TURNS):
+        for index, work in enumerate(works):
+            synchronize()
+            start = time.perf_counter()
+            work()
+            synchronize()
+            times[index] = min(times[index], time.perf_counter() - start)
+    return times
 
 
 def _version(package: str) -> str:

@@ -4,7 +4,6 @@ Shapes: x [B, T, dim]; q [B, heads, T, head_dim]; k, v [B, kv_heads, T, head_dim
 """
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -89,4 +88,4 @@ class Attention(nn.Module):
         dtype = compute_dtype(q.dtype) if x.device.type == "cpu" else q.dtype
         with full_precision(x.device):
             y = attend(q.to(dtype), k.to(dtype), v.to(dtype), packing)
-        return self.out(rearrange(y.to(q.dtype), "b h t d -> b t (h d)"))
+        return self.out(y.to(q.dtype).transpose(1, 2).flatten(2))

@@ -3,7 +3,6 @@
 import math
 
 import torch
-from einops import einsum
 from torch import Tensor, nn
 
 from mhc.backends.interface import compute_dtype
@@ -33,7 +32,7 @@ def weigh_streams(x: Tensor, pre: Tensor) -> Tensor:
     """`sum_i pre[i] * x[i]`, in fp32: [..., n, dim] and [..., n] -> [..., dim]."""
     wide = compute_dtype(x.dtype)
     with full_precision(x.device):
-        return einsum(pre.to(wide), x.to(wide), "... n, ... n d -> ... d").to(x.dtype)
+        return torch.einsum("...n,...nd->...d", pre.to(wide), x.to(wide)).to(x.dtype)
 
 
 class ReduceStreams(KeepsFloat32):

@@ -3,7 +3,6 @@
 import itertools
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 # The rounds run on [i, j, token], so that sums over a row or column add long contiguous vectors.
@@ -15,11 +14,11 @@ def _axes(iters: int) -> list[int]:
 
 
 def _tokens_last(matrices: Tensor) -> Tensor:
-    return rearrange(matrices, "t i j -> i j t").contiguous()
+    return matrices.movedim(0, -1).contiguous()
 
 
 def _tokens_first(matrices: Tensor) -> Tensor:
-    return rearrange(matrices, "i j t -> t i j").contiguous()
+    return matrices.movedim(-1, 0).contiguous()
 
 
 def sinkhorn(logits: Tensor, iters: int, eps: float) -> Tensor:

@@ -8,7 +8,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from einops import einsum
 from torch import Tensor
 
 from mhc.backends.interface import Mixing, part_sizes
@@ -122,7 +121,7 @@ def write_read(
     z, inv_rms = project(wide, weight, mixing.norm_eps)
     logits = z * scale_rows(scale, part_sizes(mixing.kind, n)) + bias
     pre, post, res = coefficients(logits, n, mixing, sinkhorn_by)
-    h = einsum(pre if last_pre is None else last_pre, wide, "t i, t i d -> t d")
+    h = torch.einsum("ti,tid->td", pre if last_pre is None else last_pre, wide)
     return written, h.to(x.dtype), None if last_pre is None else pre.contiguous(), post, res, z, inv_rms
 
 
@@ -160,7 +159,7 @@ def write_read_backward(
     else:
         dx, through_mix = mix_backward(dmixed, wide, res)
         dres = dres + through_mix
-    through_h = einsum(dh, wide, "t d, t i d -> t i")
+    through_h = torch.einsum("td,tid->ti", dh, wide)
     dlogits = coefficients_backward(logits, through_h if dpre is None else dpre, dpost, dres, mixing, sinkhorn_by)
 
     dproduct = dlogits * row_scale * inv_rms[:, None]
@@ -175,19 +174,19 @@ def write_read_backward(
 
 def write(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
     """`out[j] = sum_i res[i, j] * x[i] + post[j] * y`, in x's dtype. y's dtype may differ."""
-    mixed = einsum(res, x.to(res.dtype), "t i j, t i d -> t j d")
+    mixed = torch.einsum("tij,tid->tjd", res, x.to(res.dtype))
     return mixed.addcmul_(post[:, :, None], y.to(res.dtype)[:, None, :]).to(x.dtype)
 
 
 def write_backward(grad: Tensor, y: Tensor, post: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of y and post."""
     grad = grad.to(post.dtype)
-    dy = einsum(post, grad, "t j, t j d -> t d")
-    return dy.to(y.dtype), einsum(y.to(post.dtype), grad, "t d, t j d -> t j")
+    dy = torch.einsum("tj,tjd->td", post, grad)
+    return dy.to(y.dtype), torch.einsum("td,tjd->tj", y.to(post.dtype), grad)
 
 
 def mix_backward(grad: Tensor, x: Tensor, res: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of x and res, for a write that does not hand them to its read."""
     grad = grad.to(res.dtype)
-    dx = einsum(res, grad, "t i j, t j d -> t i d")
-    return dx.to(x.dtype), einsum(x.to(res.dtype), grad, "t i d, t j d -> t i j")
+    dx = torch.einsum("tij,tjd->tid", res, grad)
+    return dx.to(x.dtype), torch.einsum("tid,tjd->tij", x.to(res.dtype), grad)

@@ -23,11 +23,13 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 def _tiles(dtype: torch.dtype, rows: int, columns: int, terms: int, *_: object) -> list[Tile]:
     """Only the first fits every GPU. NVIDIA's 8-bit instructions take 32 terms at least."""
-    if dtype == torch.float32:
-        shapes = [(64, 64, 32, 4), (128, 64, 32, 8), (128, 128, 32, 8)]
+    depth = 128 // dtype.itemsize
+    if columns % 16 or terms % 16 or rows % 16:  # Loads are not vectorised, and a large tile's addresses would spill.
+        shapes = [(64, 64, 32, 8), (128, 64, 32, 8)]
+    elif dtype == torch.float32:
+        shapes = [(64, 64, depth, 4), (128, 64, depth, 8), (128, 128, depth, 8)]
     else:
-        depth = 128 // dtype.itemsize
-        shapes = [(64, 128, depth, 4), (128, 128, depth, 8), (128, 256, depth, 8)]
+        shapes = [(64, 128, depth, 8 // dtype.itemsize), (128, 128, depth, 8), (128, 256, depth, 8)]
 
     def fitted(most: int, size: int) -> int:
         return min(most, max(power_of_two(size), 32))

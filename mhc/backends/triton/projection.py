@@ -53,7 +53,7 @@ def project(shape: Tile, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def _writing_tiles(dtype: torch.dtype, n: int, dim: int, rows: int) -> list[Tile]:
     # One stage: loads ahead would take a buffer of shared memory for each stream and stage.
-    tokens = min(256 // power_of_two(n), 64)
+    tokens = 64 if n <= 8 else 16
     shapes = (tokens, 8), (tokens, 8, 2), (tokens, 4, 2)
     return [stream_tile(dtype, n, rows, *shape) | {"num_stages": 1} for shape in shapes]
 

@@ -123,7 +123,7 @@ def _fastest(tiles: list[Tile], run: Callable[[Tile], Any], device: torch.device
         try:
             if selfcheck.distance(results(tile), expected) <= AGREEMENT:
                 times[index] = _seconds(functools.partial(run, tile), device)
-        except triton.TritonError:  # It does not build for this GPU, or needs more shared memory than there is.
+        except (triton.TritonError, RuntimeError):  # It does not build for this GPU, or does not fit it.
             continue
     return tiles[min(times, key=times.__getitem__, default=0)]
 

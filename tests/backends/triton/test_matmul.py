@@ -48,7 +48,7 @@ def check(device, dtype, sizes, count, depth, width, counts=None):
     ("dtype", "sizes", "count", "depth", "width"),
     [
         (FP32, [0, 65, 64, 1, 0], 133, 33, 65),  # Two tiles along every axis, empty groups, and rows left over.
-        (BF16, [3, 70], 73, 70, 130),
+        (BF16, [3, 70], 73, 80, 144),
         (FP16, [1, 1, 1], 3, 1, 1),
         (FP32, [0] * 127 + [2, 3, 0, 1], 6, 2, 3),  # More counts than a program reads at once.
     ],
@@ -83,6 +83,21 @@ def test_torch_is_used_only_where_it_does_not_sync(device, pretend, monkeypatch,
     assert device != "cpu" or len(calls) == 3 * by_torch
 
 
+def test_fp32_follows_torchs_tf32_setting(device, monkeypatch):
+    from mhc.backends.triton import matmul
+
+    asked, rows = [], torch.ones(2, 2, device=device)
+    monkeypatch.setattr(matmul, "launch", lambda *args, PRECISION, **settings: asked.append(PRECISION))
+    before = torch.backends.cuda.matmul.fp32_precision
+    try:
+        for setting in ("ieee", "tf32"):
+            torch.backends.cuda.matmul.fp32_precision = setting
+            backend.grouped_mm(rows, rows[None], torch.tensor([2], device=device).int())
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+    assert asked == ["ieee", "ieee" if torch.version.hip else "tf32"]
+
+
 def test_int8_sums_are_exact(device):
     """These pass 2**24, where a sum in fp32 would round at every step."""
     sizes, ones = [2, 0, 1], torch.ones(3, 5)
@@ -106,8 +121,8 @@ def test_every_fp8_value(device, pretend, capability):
 
 @pytest.mark.parametrize("code", [torch.int8, FP8], ids=str)
 def test_scales_follow_the_row_and_the_experts_column(device, code):
-    sizes, scales, columns = [66, 0, 3], torch.rand(70), torch.rand(3, 130)
-    codes, weight = (20 * torch.randn(70, 40)).to(code), (20 * torch.randn(3, 130, 40)).to(code).mT
+    sizes, scales, columns = [66, 0, 3], torch.rand(70), torch.rand(3, 144)
+    codes, weight = (20 * torch.randn(70, 144)).to(code), (20 * torch.randn(3, 144, 144)).to(code).mT
     out = run(backend.quantized_mm, device, codes, scales, weight, columns, torch.tensor(sizes).int(), BF16)
     want = by_expert(codes.float() * scales[:, None], weight.float() * columns[:, None], sizes)
     assert out.dtype == BF16

@@ -30,6 +30,21 @@ def test_connection(device):
         assert 6 * N + 4 <= rows_moved(launches) <= 1.02 * (6 * N + 4)
 
 
+@pytest.mark.parametrize(("stack", "forward"), [("HyperSequential", 3 * N + 2), ("SinglePassSequential", 2 * N + 2)])
+def test_each_further_connection_of_a_stack(device, stack, forward):
+    def moved(count):
+        layers = getattr(mhc, stack)(*(mhc.HyperConnection(DIM, torch.nn.Identity()) for _ in range(count))).to("meta")
+        with mhc.use_backend("triton"), dataless() as launches:
+            out = layers(empty(TOKENS, N, DIM))
+            first = rows_moved(launches)
+            out.backward(torch.empty_like(out))
+            return torch.tensor([first, rows_moved(launches)])
+
+    # The kernels are given a quarter of a row of partial sums, which torch then reads.
+    least = torch.tensor([forward, 5 * N + 4.25])
+    assert (moved(3) - moved(2)).div(least).tolist() == pytest.approx([1.015, 1.015], abs=0.015)
+
+
 @pytest.mark.parametrize(("quant", "least"), [("none", 1 + K), ("int8", 1 + K / 2), ("fp8", 1 + K / 2)])
 def test_dispatch(device, quant, least):
     with mhc.use_backend("triton"), dataless() as launches:
@@ -39,7 +54,9 @@ def test_dispatch(device, quant, least):
 
 def test_combine(device):
     with mhc.use_backend("triton"), dataless() as launches:
-        out = ops.combine(empty(TOKENS * K, DIM), empty(TOKENS * K, dtype=torch.int32), empty(TOKENS, K))
+        out = ops.combine(
+            empty(TOKENS * K, DIM), empty(TOKENS * K, dtype=torch.int32), empty(TOKENS, K), check_dest=False
+        )
         assert K + 1 <= rows_moved(launches) <= 1.02 * (K + 1)
         out.backward(torch.empty_like(out))
         assert 2 * K + 1 <= rows_moved(launches) <= 1.02 * (2 * K + 1)

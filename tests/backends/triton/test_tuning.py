@@ -138,6 +138,6 @@ def test_the_other_tiles_give_the_same_results(device, monkeypatch, op, place, d
 
     monkeypatch.setattr(tuning, "_chosen", {})
     monkeypatch.setattr(tuning, "choose", lambda key, tiles, run: tiles[min(place, len(tiles) - 1)])
-    call = Call(op, torch.device(device), dtype, 9, 35, 4, iters=2, top_k=3, bins=Bins(5, 0, 5), experts=3, out_dim=130)
+    call = Call(op, torch.device(device), dtype, 9, 48, 4, iters=2, top_k=3, bins=Bins(5, 0, 5), experts=3, out_dim=272)
     call = call._replace(quant="int8") if op in ("dispatch", "quantized_mm") else call
     assert selfcheck.error(backend, selfcheck.trial(call)) < (1e-5 if dtype == torch.float32 else 4e-3)

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import mhc
-from mhc.backends import selfcheck
+from mhc.backends import choice, cpu, portable, selfcheck
 from mhc.backends import triton as backend
+from mhc.backends.interface import Call
 from tests.backends.triton.dataless import dataless
 
+FP32 = torch.float32
 DIM = 1040  # wider than any tile
 
 
@@ -59,6 +61,11 @@ def smoothed():
 
 STEPS = {
     "connections": lambda: trained(connections(mhc.HyperSequential, recompute=True), 3, DIM),
+    "a bf16 branch": lambda: trained(connections(mhc.HyperSequential, torch.Tensor.bfloat16), 3, DIM, dtype=FP32),
+    "one connection": lambda: trained(mhc.HyperConnection(DIM, torch.sin, kind="lite"), 4, DIM),
+    "single pass": lambda: trained(connections(mhc.SinglePassSequential, torch.Tensor.bfloat16), 3, DIM, dtype=FP32),
+    "int8 experts": lambda: trained(mhc.MoE(DIM, 608, 9, 3, quant="int8", expert_quant="int8"), DIM),
+    "fp8 experts": lambda: trained(mhc.MoE(DIM, 600, 17, 5, expert_quant="fp8"), DIM, dtype=FP32),
     "moe": lambda: trained(mhc.MoE(DIM, 600, 9, 3, quant="int8", capacity_factor=1.0, swiglu_limit=7), DIM),
     "smoothed dispatch": lambda: smoothed,
 }
@@ -72,3 +79,18 @@ def test_the_check_runs_each_kernel_of_the_step(device, monkeypatch, name):
     trials = [selfcheck.trial(call) for call in {selfcheck.small(call) for call in calls}]
     assert needed
     assert needed - kernels_of(lambda: [trial(backend) for trial in trials]) == set()
+
+
+@pytest.mark.parametrize("sizes", [{"top_k": 3}, {"dim": DIM}], ids=str)
+def test_a_kernel_that_is_wrong_only_at_the_users_sizes_is_caught(monkeypatch, sizes):
+    def combine(rows, dest, weights):
+        return right(rows, dest, weights) * (1 if (rows.shape[1], dest.shape[1]) == (8, 2) else -1)
+
+    right, usual = cpu.combine, Call("combine", torch.device("cpu"), torch.float32, 100, 8, top_k=2)
+    monkeypatch.setattr(cpu, "combine", combine)
+    monkeypatch.setattr(choice, "_faults", {})
+    monkeypatch.setattr(choice, "_warned", set())
+    assert choice.choose("auto", usual) is cpu
+    with pytest.warns(RuntimeWarning, match="combine failed its self-check"):
+        assert choice.choose("auto", usual._replace(**sizes)) is portable
+    assert choice.choose("auto", usual._replace(tokens=7)) is cpu

@@ -1,4 +1,4 @@
-"""In bf16, the layers' forward and backward never wait on the host."""
+"""The layers' forward and backward never sync with the host."""
 
 import pytest
 import torch
@@ -6,13 +6,17 @@ import torch
 import mhc
 from mhc.backends import portable
 from mhc.models import Transformer
-from tests.backends.triton.dataless import HostWaitError, dataless
+from tests.backends.triton.dataless import HostSyncError, dataless
 
 BF16 = torch.bfloat16
 ROUTERS = {
     "default": {},
     "int8, shared, clamped": {"quant": "int8", "shared_experts": 1, "swiglu_limit": 7.0},
     "fp8, groups": {"quant": "fp8", "score": "sigmoid", "select": {"name": "groups", "groups": 4, "keep": 2}},
+    "int8 experts": {"quant": "int8", "expert_quant": "int8"},
+    "fp8 experts": {"expert_quant": "fp8"},
+    "fp32": {"dtype": torch.float32},
+    "fp16": {"dtype": torch.float16},
     "capacity": {"capacity_factor": 1.25},
     "capacity by score": {"capacity_factor": 1.25, "drop_by": "score", "score": "sqrt-softplus"},
     "hash": {"select": {"name": "hash", "vocab_size": 50}},
@@ -20,9 +24,9 @@ ROUTERS = {
 }
 
 
-def moe_step(device, dim=32, **options):
-    layer = mhc.MoE(dim, dim // 2, 8, 2, **options).to(device, BF16)
-    x = torch.ones(2, 9, dim, device=device, dtype=BF16, requires_grad=True)
+def moe_step(device, dim=32, dtype=BF16, **options):
+    layer = mhc.MoE(dim, dim // 2, 8, 2, **options).to(device, dtype)
+    x = torch.ones(2, 9, dim, device=device, dtype=dtype, requires_grad=True)
     mask, ids = torch.ones(2, 9, device=device, dtype=torch.bool), torch.zeros(2, 9, device=device, dtype=torch.long)
 
     def step():
@@ -39,8 +43,8 @@ def connection_step(device, kind):
     return lambda: stack(mhc.expand_streams(x, 4)).sum().backward()
 
 
-def model_step(device):
-    model = Transformer(50, 32, 1, 2, num_experts=4, top_k=2, hidden_dim=16, quant="int8").to(device, BF16)
+def model_step(device, **options):
+    model = Transformer(50, 32, 1, 2, num_experts=4, top_k=2, hidden_dim=16, quant="int8", **options).to(device, BF16)
     ids = torch.zeros(2, 9, device=device, dtype=torch.long)
     return lambda: (model(ids).sum() + mhc.aux_loss(model)).backward()
 
@@ -50,6 +54,7 @@ STEPS = {
     "moe: unaligned width": lambda device: moe_step(device, dim=22),
     **{kind: lambda device, k=kind: connection_step(device, k) for kind in ("mhc", "hc", "identity", "lite")},
     "transformer": model_step,
+    "single pass": lambda device: model_step(device, single_pass=True),
 }
 
 
@@ -59,11 +64,11 @@ def test_a_step_needs_no_data_on_the_host(device, name):
     with mhc.use_backend("triton"), dataless() as launches:
         step()
     assert set(mhc.backends.used().values()) == {"triton"}
-    assert ("swiglu_backward_kernel" if name.startswith("moe") else "project_backward_kernel") in dict(launches)
+    assert ("grouped_outer_kernel" if name.startswith("moe") else "project_backward_kernel") in dict(launches)
 
 
 @pytest.mark.parametrize(
-    "wait",
+    "sync",
     [
         lambda x: x.sum().item(),
         lambda x: x.tolist(),
@@ -76,18 +81,17 @@ def test_a_step_needs_no_data_on_the_host(device, name):
         lambda x: portable.grouped_mm(x[None], x.new_empty(4, 4, 4), x.int()),
     ],
 )
-def test_a_wait_would_be_caught(device, wait):
-    with mhc.use_backend("triton"), dataless(), pytest.raises((HostWaitError, RuntimeError), match=r"host|meta|waits"):
-        wait(torch.ones(4, device="meta"))
+def test_a_sync_would_be_caught(device, sync):
+    with mhc.use_backend("triton"), dataless(), pytest.raises((HostSyncError, RuntimeError), match=r"host|meta"):
+        sync(torch.ones(4, device="meta"))
 
 
 @pytest.mark.device
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", STEPS)
 def test_a_step_never_synchronises(name):
-    if not torch.cuda.is_available() or torch.version.hip or torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("torch's grouped product waits on other devices than sm_90")
     step = STEPS[name]("cuda")
-    step()  # A kernel's first use compares it with the portable path, and that waits.
+    step()  # A kernel's first use compares it with the portable path, and that syncs.
     torch.cuda.set_sync_debug_mode("error")
     try:
         step()
