@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import time
@@ -70,7 +71,7 @@ def surroundings() -> list[str]:
 def devices() -> Iterator[tuple[torch.device, str]]:
     capability = torch.backends.cpu.get_cpu_capability()
     yield torch.device("cpu"), f"{platform.machine()}, {capability}, threads: {torch.get_num_threads()}"
-    if _version("torch-npu") != "not installed":
+    if importlib.util.find_spec("torch_npu"):
         try:
             importlib.import_module("torch_npu")
         except Exception as failure:  # It fails in many ways when its toolkit is missing.

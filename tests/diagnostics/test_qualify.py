@@ -17,6 +17,8 @@ from mhc.backends import choice, cpu
 from mhc.backends.interface import UnsupportedError
 from mhc.diagnostics import qualify
 from mhc.diagnostics.qualify import Size, Step, Worker, accuracy, perform, speed
+from tests.backends.npu import device as ascend
+from tests.backends.npu.host import real_npu
 
 CPU = torch.device("cpu")
 TINY = Size(CPU, torch.float32, 70, 32)
@@ -205,3 +207,27 @@ def test_it_needs_only_torch(starts, expected):
     assert expected in done.stdout, done.stdout + done.stderr
     assert "did not run" not in done.stdout
     assert done.returncode == 0
+
+
+ON_ASCEND = """
+import sys, torch
+from mhc import cli
+from mhc.diagnostics import qualify
+plan = qualify.plan
+qualify.sizes = lambda d: ([size := qualify.Size(d, torch.bfloat16, 19, 512)], size)
+qualify.plan = lambda device: plan(device)[: len(qualify.CASES)]
+cli.main(["doctor", "--full", "--out", sys.argv[1]])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(real_npu(), reason="a process has room for one such device")
+def test_on_the_mock_ascend_device(tmp_path):
+    """It has no float64, and an A2 has no fp8. The steps run in a worker, as on a GPU."""
+    ascend.run(tmp_path, "a2", "-c", ON_ASCEND, tmp_path / "report.json", TASK_QUEUE_ENABLE="2")
+    steps = json.loads((tmp_path / "report.json").read_text())["steps"]
+    assert [step for step in steps if step["status"] != ("left out" if "fp8" in step["name"] else "ok")] == []
+    assert len(steps) == len(qualify.CASES)
+    assert [step["name"] for step in steps if "npu" not in step["back_ends"]] == [
+        f"{name}, bfloat16 19 x 512" for name in ("dispatch fp8", "swiglu, clamped", "MoE, fp8 experts")
+    ]

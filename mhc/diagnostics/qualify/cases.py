@@ -164,6 +164,7 @@ def plain_connections(
         each = [weights[start : start + 3] for start in range(0, len(weights), 3)]
         if form != "SinglePassSequential":
             return functools.reduce(lambda x, own: step(x, branch, *own), each, x)
+        # In place of None, and with a gradient like the later ones, so that one compiled graph serves them all.
         pre = torch.eye(STREAMS, dtype=x.dtype, device=x.device)[0].repeat(len(x), 1).requires_grad_()
         for own in each:
             x, pre = step(x, pre, branch, *own)

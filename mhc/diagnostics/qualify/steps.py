@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import traceback
 import warnings
@@ -71,7 +72,7 @@ class Worker:
         if self.process is None:
             context = multiprocessing.get_context("spawn")
             self.pipe, far_end = context.Pipe()
-            self.process = context.Process(target=_serve, args=(far_end, self.device))
+            self.process = context.Process(target=_serve, args=(far_end, str(self.device)))
             self.process.start()
             far_end.close()
         try:
@@ -94,7 +95,10 @@ class Worker:
             self.process = None
 
 
-def _serve(pipe: Connection, device: torch.device) -> None:
+def _serve(pipe: Connection, name: str) -> None:
+    if name.startswith("npu"):
+        importlib.import_module("torch_npu")  # torch knows no such device until then.
+    device = torch.device(name)
     with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         while True:
             pipe.send(perform(pipe.recv(), device))

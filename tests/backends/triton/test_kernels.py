@@ -5,9 +5,11 @@ import math
 import pytest
 import torch
 
+import mhc
 from mhc.backends import portable, selfcheck
 from mhc.backends import triton as backend
 from mhc.backends.interface import Bins, Call, Mixing
+from mhc.diagnostics.qualify import Size, accuracy
 from tests import reference
 from tests.compare import assert_near
 
@@ -131,6 +133,14 @@ def test_an_input_off_a_boundary_is_copied_onto_one(device, monkeypatch):
     monkeypatch.setattr(kernel, "run", lambda *args, **settings: seen.append(args[0]) or run(*args, **settings))
     assert_near(backend.swiglu(pre, None), portable.swiglu(pre, None))
     assert [pre.data_ptr() % 16, seen[0].data_ptr() % 16] == [4, 0]
+
+
+@pytest.mark.parametrize("name", ["HyperSequential, recompute", "SinglePassSequential", "MoE, int8 experts"])
+def test_the_doctors_layers_pass(device, name):
+    with mhc.use_backend("triton"):
+        accuracy.check(name, Size(torch.device(device), BF16, 5, 32))
+    assert set(mhc.backends.used().values()) == {"triton"}
+    assert ("quantized_mm" if "MoE" in name else "write_read") in mhc.backends.used()
 
 
 @pytest.mark.device
