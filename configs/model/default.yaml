@@ -12,6 +12,7 @@ connection: mhc # or residual, hc, identity, lite
 streams: 4
 sinkhorn_iters: 20
 learned_reduce: false # end with a learned head instead of the streams' mean
+single_pass: false # each branch reads with the previous connection's coefficients
 recompute: false
 stream_dtype: null
 rope_base: 10000.0
@@ -22,6 +23,8 @@ top_k: 2
 hidden_dim: 128
 shared_experts: 0
 quant: int8 # or fp8, none
+expert_quant: none # or int8, fp8: the experts' matmuls
+experts: null # or your own, as {_target_: package.Name}
 swiglu_limit: null
 
 # A router's part is a name, or a name with settings.
@@ -34,3 +37,4 @@ losses: [balance] # or, say, [{name: balance, scope: global, weight: 0.01}, z]
 balancer: loss-free # or quantile, {name: loss-free, rate: 0.01}, null
 capacity_factor: null # null drops no token
 drop_by: position # or score
+drop_in_eval: false

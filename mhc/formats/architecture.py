@@ -9,7 +9,7 @@ import functools
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,26 +17,16 @@ from torch import nn
 
 from mhc.errors import UsageError, require
 from mhc.models import Transformer
+from mhc.nn.parts import TARGET, targets
 
-TARGET, PRETRAINED = "_target_", "pretrained"
+PRETRAINED = "pretrained"
 # With these, a transformers config can name a kernel to download and run.
 _NAMES_CODE = ("attn_implementation", "experts_implementation", "quantization_config", "auto_map")
 
 
 def kind_of(config: Mapping[str, Any]) -> str:
-    """ "custom", "pretrained" or "reference"."""
+    """Which form `config` has: reference, custom or pretrained."""
     return "custom" if TARGET in config else PRETRAINED if PRETRAINED in config else "reference"
-
-
-def targets(config: Any) -> Iterator[str]:
-    """The code that plain data names, at any depth."""
-    if isinstance(config, Mapping):
-        if TARGET in config:
-            yield str(config[TARGET])
-        config = list(config.values())
-    if isinstance(config, list | tuple):
-        for value in config:
-            yield from targets(value)
 
 
 def check_trust(config: Mapping[str, Any], source: object, trust_code: bool) -> None:

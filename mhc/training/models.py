@@ -12,6 +12,7 @@ from torch import nn
 from mhc.errors import UsageError, require
 from mhc.formats.architecture import PRETRAINED, TARGET, construct, locate, retrofit
 from mhc.models import Transformer
+from mhc.nn.parts import check_recordable
 from mhc.training.settings import Config, model_kind
 
 
@@ -27,7 +28,9 @@ def describe_model(config: Config, vocab_size: int | None = None) -> dict[str, A
     if kind == "reference":
         with _in_the_settings(), torch.device("meta"):
             keywords = {name: value for name, value in settings.items() if name != "vocab_size"}
-            return dict(Transformer(**keywords, **sized).config)
+            recorded = dict(Transformer(**keywords, **sized).config)
+            check_recordable(recorded)
+            return recorded
 
     signature = inspect.signature(locate(settings[TARGET]))
     if "vocab_size" in signature.parameters:

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 
 from mhc.errors import UsageError
-from mhc.formats.architecture import PRETRAINED, kind_of, targets
+from mhc.formats.architecture import PRETRAINED, kind_of
 from mhc.formats.checkpoint import Checkpoint
 from mhc.models import Transformer
+from mhc.nn.parts import targets
 from mhc.training.optim import build_schedule
 from mhc.training.settings import MODEL_DEFAULTS, Config, flatten, with_defaults
 
 # They change how the reference model computes, but not what its weights mean.
 FREE_MODEL_KEYS = (
     *("recompute", "quant", "expert_quant", "stream_dtype"),
-    *("capacity_factor", "drop_by", "losses", "balancer"),
+    *("capacity_factor", "drop_by", "drop_in_eval", "losses", "balancer"),
 )
 
 
@@ -72,7 +73,7 @@ def model_differences(saved: Mapping[str, Any], present: Mapping[str, Any], free
     old, new = dict(saved), dict(present)
     if kind == "reference":
         old = MODEL_DEFAULTS | old
-        if not any(targets(old)):  # Built again, the router's parts get their new settings too.
+        if not targets(old):  # Built again, the router's parts get their new settings too.
             with suppress(TypeError, ValueError), torch.device("meta"):
                 old = Transformer(**old).config
     elif kind == PRETRAINED:  # Each version of transformers has its own set of keys.

@@ -13,8 +13,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from mhc.errors import UsageError
-from mhc.formats.architecture import targets
 from mhc.formats.checkpoint import read_checkpoint
+from mhc.nn.parts import targets
 from mhc.training.folder import CONFIG_FILE, RunFolder, read_settings
 from mhc.training.settings import Config, config_dir, preset, with_defaults
 

@@ -85,3 +85,12 @@ class Recorder(Callback):
 
     def load_state_dict(self, state):
         self.validations = state["validations"]
+
+
+class LinearExperts(nn.Module):
+    def __init__(self, dim, num_experts, scale=1.0):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(num_experts, dim, dim) * scale / dim)
+
+    def forward(self, rows, counts):
+        return torch.cat([part @ weight for part, weight in zip(rows.split(counts.tolist()), self.weight, strict=True)])

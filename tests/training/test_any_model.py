@@ -82,12 +82,14 @@ def test_a_custom_model_trains_as_in_a_plain_loop(tmp_path):
     assert column(run, "overload")
 
 
-@pytest.mark.parametrize("kind", ["custom", "plain", "pretrained"])
+@pytest.mark.parametrize("kind", ["custom", "plain", "parts", "pretrained", "upcycled"])
 def test_any_model_resumes_exactly_with_muon_and_samples(tmp_path, llama, capsys, kind):
     words = {
         "custom": custom("Net", "+model.dropout=0.2", "+model.quant=int8"),
         "plain": custom("Plain", "+model.activation._target_=torch.nn.GELU"),
         "pretrained": pretrained(llama, "model.connections.kind=mhc", "model.connections.streams=2"),
+        "upcycled": pretrained(llama, "model.connections.kind=lite", "model.upcycle.num_experts=4"),
+        "parts": ("model.experts={_target_:tests.training.nets.LinearExperts,scale:0.5}", "model.single_pass=true"),
     }[kind]
     changes = {"optim": "muon", "words": words, "trainer__max_steps": 3}
     job(tmp_path / "unbroken", sample__tokens=2, **changes)
@@ -98,7 +100,12 @@ def test_any_model_resumes_exactly_with_muon_and_samples(tmp_path, llama, capsys
     assert "Sample:" in capsys.readouterr().out
     assert any(name.endswith("/momentum") for name in tensors(tmp_path / "run"))
 
-    model, held_out = mhc.load_model(tmp_path / "run", trust_code=kind != "pretrained"), IDS[len(TRAINED) :]
+    model, held_out = (
+        mhc.load_model(tmp_path / "run", trust_code=kind not in ("pretrained", "upcycled")),
+        IDS[len(TRAINED) :],
+    )
+    assert any(isinstance(layer, mhc.MoE) for layer in model.modules()) == (kind not in ("plain", "pretrained"))
+    assert bool(column(tmp_path / "run", "overload")) == (kind not in ("plain", "pretrained"))
     outputs = [model(window[None]) for window in held_out[:-1].split(8)]
     logits = torch.cat([getattr(output, "logits", output)[0] for output in outputs])
     assert jobs.summary(tmp_path / "run")["val_loss"] == pytest.approx(F.cross_entropy(logits, held_out[1:]).item())
