@@ -14,6 +14,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# No test may reach a logging service, or let its client send reports.
+OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_caches(tmp_path_factory):
@@ -24,6 +27,8 @@ def _own_caches(tmp_path_factory):
         patch.setenv("MHC_CACHE_DIR", str(base / "mhc-cache"))
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(base / "inductor"))
         patch.delenv("MHC_BACKEND", raising=False)
+        for name, value in OFFLINE.items():
+            patch.setenv(name, value)
         yield
 
 

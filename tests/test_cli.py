@@ -4,17 +4,19 @@ import hashlib
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import transformers
 import zstandard
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import mhc
 from mhc.cli import main
-from tests.training import jobs
+from tests.training import jobs, nets
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -99,6 +101,11 @@ def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, words):
         np.array(tokenizer.encode(jobs.TEXT).ids[:count], "<u2").tofile(name)
 
     tiny = jobs.arguments(tmp_path / "run", "trainer.max_steps=1", "sample.tokens=2")
+    if any(word.startswith("model=") for word in words):
+        tiny = [word for word in tiny if not word.startswith("model.")]
+        monkeypatch.setitem(sys.modules, "my", nets)
+        config = transformers.GPT2Config(vocab_size=64, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+        transformers.GPT2LMHeadModel(config).save_pretrained("distilbert/distilgpt2")
     keys = {word.lstrip("+").partition("=")[0] for word in words} - {"trainer.max_steps"}
     words = [word for word in words if not word.startswith("trainer.max_steps")]
     assert main(["train", *words, *(word for word in tiny if word.partition("=")[0] not in keys)]) == 0

@@ -99,10 +99,8 @@ def test_lightning_installs_no_signal_handler_and_broadcasts_nothing(tmp_path):
 
 @pytest.fixture
 def offline(monkeypatch, tmp_path):
-    """Turns the services' own reports off, and fails the test if this process reaches for the network."""
-    switches = {"WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline", "WANDB_SILENT": "true"}
-    switches |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
-    switches |= {f"WANDB_{name}_DIR": str(tmp_path / "wandb-home") for name in ("CONFIG", "CACHE", "DATA")}
+    """Fails the test if this process reaches for the network. tests/conftest.py turns the services' reports off."""
+    switches = {f"WANDB_{name}_DIR": str(tmp_path / "wandb-home") for name in ("CONFIG", "CACHE", "DATA")}
     for name, value in switches.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
