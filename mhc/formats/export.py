@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc.data import Tokenizer, tokenizer_from_folder, tokenizer_from_state
+from mhc.data import Tokenizer
 from mhc.errors import UsageError
 from mhc.files import written_whole
 from mhc.formats import safetensors, tensor_cache
@@ -168,18 +168,6 @@ def read_export(folder: Path) -> Export:
                 f"or train it with model=pretrained model.name={folder}"
             )
     raise UsageError(f"{folder} is not an mhc export: its {CONFIG_FILE} has no format_version")
-
-
-def export_tokenizer(folder: Path) -> Tokenizer:
-    """An export's tokenizer, also after transformers has saved the model again."""
-    state, definition = read_json(folder / CONFIG_FILE).get("mhc_tokenizer"), folder / "tokenizer.json"
-    if not isinstance(state, dict):
-        return tokenizer_from_folder(folder)
-    if state.get("kind") != "bytes":
-        if not definition.exists():
-            raise UsageError(f"{folder} has no {definition.name}: save the tokenizer there too, with save_pretrained")
-        state["definition"] = definition.read_text(encoding="utf-8")
-    return tokenizer_from_state(state)
 
 
 def _check_model(model: nn.Module, model_config: Mapping[str, Any], format: str) -> None:

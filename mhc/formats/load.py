@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc.data import Tokenizer, tokenizer_from_state
+from mhc.data import Tokenizer, tokenizer_from_folder, tokenizer_from_state
 from mhc.errors import UsageError
 from mhc.formats.architecture import check_trust, construct, search_working_directory
 from mhc.formats.checkpoint import Checkpoint, read_checkpoint
-from mhc.formats.export import Export, export_tokenizer, find_export, read_export
+from mhc.formats.export import Export, find_export, read_export
 from mhc.models import generate
 
 
@@ -75,7 +75,7 @@ def load_saved(path: str | os.PathLike[str], *, trust_code: bool = False) -> Sav
     if folder := find_export(path):
         export = read_export(folder)
         model = _export_model(folder, export, trust_code)
-        return Saved(model, export_tokenizer(folder), export.seq_len, export.model_config)
+        return Saved(model, tokenizer_from_folder(folder), export.seq_len, export.model_config)
     checkpoint = read_checkpoint(path)
     header, model = checkpoint.header, _checkpoint_model(checkpoint, trust_code)
     data = header["config"]["data"]

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from mhc.data import Tokenizer, tokenizer_from_state
+from mhc.data import Tokenizer, tokenizer_from_folder, tokenizer_from_state
 from mhc.errors import UsageError
 from mhc.formats.checkpoint import StoredTensor, read_checkpoint
-from mhc.formats.export import export_tokenizer, find_export, read_export
+from mhc.formats.export import find_export, read_export
 from mhc.training.resume import model_differences
 
 SHOWN = 8  # of each kind of misfit
@@ -51,7 +51,7 @@ def read_initial_weights(source: object, verify: bool = True) -> InitialWeights:
         if folder := find_export(source):
             export = read_export(folder)
             weights = {name: StoredTensor(w.shape, [([0] * w.ndim, w)]) for name, w in export.weights.items()}
-            return InitialWeights(source, weights, export.model_config, export_tokenizer(folder))
+            return InitialWeights(source, weights, export.model_config, tokenizer_from_folder(folder))
         checkpoint = read_checkpoint(source, verify=verify)
     except UsageError as error:
         raise UsageError(f"init_from: {error}") from error

@@ -46,6 +46,7 @@ VARIANTS = {
         "shared_experts": 1,
         "swiglu_limit": 0.5,
     },
+    "modern": {"layers": 2, "heads": 4, "kv_heads": 2, "qk_norm": True, "tie_embeddings": True, "dense_layers": 1},
     "residual-top-1": {"connection": "residual", "layers": 2, "top_k": 1, "renormalize": False},
 }
 

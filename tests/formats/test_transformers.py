@@ -273,7 +273,7 @@ def test_a_library_tokenizer_ends_documents_and_adds_nothing(tmp_path, vocabular
     theirs, model = AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=True), opened(tmp_path / "out")
     assert (theirs("be to").input_ids, theirs.eos_token_id, model.generation_config.eos_token_id) == ([3, 2], end, end)
     model.save_pretrained(tmp_path / "again")
-    with pytest.raises(UsageError, match="save the tokenizer there too"):
+    with pytest.raises(UsageError, match=r"tokenizer\.json"):
         load_saved(tmp_path / "again")
     theirs.save_pretrained(tmp_path / "again")
     back = load_saved(tmp_path / "again").tokenizer

@@ -100,11 +100,11 @@ def test_routers_get_each_call_s_padding_mask_also_when_recomputed(family, conne
 
 @pytest.mark.slow
 def test_compiled_with_a_mask_and_checkpointing():
-    model = trained(add_hyper_connections(upcycle_model(tiny.model("llama"), 4, 2))).train()
+    model = trained(add_hyper_connections(upcycle_model(tiny.model("gpt2"), 4, 2))).train()
     model.gradient_checkpointing_enable()
     results = []
     for run in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
-        loss = run(IDS, attention_mask=MASK, labels=IDS, use_cache=False).loss + mhc.aux_loss(model)
+        loss = run(IDS, attention_mask=MASK, use_cache=False).logits.square().mean() + mhc.aux_loss(model)
         results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
     assert_close(*results)
 

@@ -57,8 +57,8 @@ class MhcCoefficients(nn.Module):
         self.bias = nn.Parameter(torch.empty(sum(sizes)))
         self.scale = nn.Parameter(torch.empty(len(sizes)))
 
-    def tensors(self) -> list[Tensor]:
-        return [wide(self.weight), wide(self.bias), wide(self.scale)]
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return wide(self.weight), wide(self.bias), wide(self.scale)
 
 
 class MhcConnection(MhcCoefficients):

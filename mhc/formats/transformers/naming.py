@@ -71,7 +71,7 @@ def our_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def their_weights(weights: Mapping[str, Deferred]) -> dict[str, Deferred]:
     """The joint projection becomes q_proj, k_proj and v_proj, which is what adapters are aimed at."""
-    renamed = {}
+    renamed: dict[str, Deferred] = {}
     for name, weight in weights.items():
         if match := re.fullmatch(r"sublayers\.(\d+)\.(.+)", name):
             layer, half = divmod(int(match[1]), 2)

@@ -38,7 +38,9 @@ def upcycle_model(
     made = convert(inner.base_model, settings, weights=loaded)
     for moe in made if loaded else ():
         private.mark_initialised(moe)
-    entries = {SETTINGS: [*getattr(inner.config, SETTINGS, ()), settings | {"options": recordable(options)}]}
+    entries: dict[str, Any] = {
+        SETTINGS: [*getattr(inner.config, SETTINGS, ()), settings | {"options": recordable(options)}]
+    }
     if hasattr(inner.config, "output_router_logits") and all(isinstance(layer.mlp, MoE) for layer in stack):
         entries["output_router_logits"] = False  # None of the family's own routers is left to give any.
     families.record(model, **entries)
