@@ -108,9 +108,9 @@ class Transformer(nn.Module):
                 branches.append(
                     DenseBranch(dim, dense_hidden_dim or (top_k + shared_experts) * hidden_dim, swiglu_limit)
                 )
-            elif layer < dense_layers + hash_layers:
-                branches.append(MoEBranch(MoE(dim, **moe | {"select": HashTable(vocab_size, seed=layer)})))
             else:
+                if layer < dense_layers + hash_layers:
+                    moe["select"] = HashTable(vocab_size, seed=layer)
                 branches.append(MoEBranch(MoE(dim, **moe)))
         self.sublayers: ResidualSequential | HyperSequential
         if connection == "residual":

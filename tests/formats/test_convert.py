@@ -104,6 +104,9 @@ def test_a_pretrained_model_s_run_goes_back_to_transformers(tmp_path, family):
     assert_close(mhc.load_model(tmp_path / "ours")(IDS).logits, want)
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "theirs")(IDS).logits, want)
     assert AutoTokenizer.from_pretrained(tmp_path / "theirs")("7 times").input_ids == IDS[0].tolist()
+    assert export(tmp_path / "run", tmp_path / "narrow", "--format", "transformers", "--dtype", "bf16") == 0
+    narrow, report = AutoModelForCausalLM.from_pretrained(tmp_path / "narrow", output_loading_info=True)
+    assert (narrow(IDS).logits.dtype, any(report.values())) == (torch.bfloat16, False)
     with pytest.raises(UsageError, match="model=pretrained"):
         mhc.load_model(tmp_path / "theirs")
 

@@ -3,9 +3,11 @@ import json
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+from accelerate.optimizer import AcceleratedOptimizer
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
@@ -270,6 +272,18 @@ def test_the_callback_trains_as_a_plain_loop_does(tmp_path, batch, accumulation,
         assert_near(got - first, want - first, 1e-3)
     assert_close(model.state_dict(), by_hand.state_dict(), atol=1e-4, rtol=0)
     assert model(ids, labels=ids).loss == model.eval()(ids, labels=ids).loss  # The hook is gone.
+
+
+@pytest.mark.parametrize("skipped", [False, True])
+def test_a_skipped_step_moves_no_bias_and_its_load_is_forgotten(skipped):
+    model = upcycle_model(tiny.model("llama"), 4, 2).train()
+    model(IDS)
+    BalanceCallback().on_optimizer_step(
+        None, None, None, model=model, optimizer=SimpleNamespace(step_was_skipped=skipped)
+    )
+    mhc.update_balance(model)
+    assert moes(model)[0].router.bias.any() != skipped
+    assert hasattr(AcceleratedOptimizer, "step_was_skipped")
 
 
 def test_the_callback_refuses_to_drop_the_loss(tmp_path):
