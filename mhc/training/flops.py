@@ -30,7 +30,7 @@ def flops_per_token(model: nn.Module, seq_len: int) -> float:
     if callable(own := getattr(model, "flops_per_token", None)):
         return float(own(seq_len))
     shares = _expert_shares(model)
-    matrices = {
+    matrices: set[Any] = {
         weight
         for module in model.modules()
         if not isinstance(module, nn.Embedding)  # A look-up; but a head that is tied to it counts.

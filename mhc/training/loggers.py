@@ -52,9 +52,9 @@ class Loggers(Callback):
             except TypeError as error:
                 raise UsageError(f"the {key}.* settings do not fit {settings[TARGET]}: {error}") from error
 
-    def setup(self, trainer: Trainer, module: Any, *_: Any, **__: Any) -> None:
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if self.settings:
-            ranks.on_every_rank(lambda: self._open(module))
+            ranks.on_every_rank(lambda: self._open(pl_module))
             trainer.loggers = list(self.loggers.values())
 
     def close(self, failed: bool = False) -> None:

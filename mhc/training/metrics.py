@@ -140,7 +140,7 @@ class Metrics(Callback):
     def _report(self, trainer: Trainer, values: dict[str, float]) -> None:
         for logger in trainer.loggers:
             logger.log_metrics(dict(values), self.module.progress.step)
-        losses = {name: values[name] for name in ("loss", "val_loss") if name in values}
+        losses: dict[str, float] = {name: values[name] for name in ("loss", "val_loss") if name in values}
         trainer.progress_bar_metrics.update(losses)
         if self.bar is not None:
             self._shown |= {name: f"{value:.3f}" for name, value in losses.items()}

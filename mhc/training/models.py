@@ -24,7 +24,7 @@ def describe_model(config: Config, vocab_size: int | None = None) -> dict[str, A
     settings, kind = dict(config["model"]), model_kind(config)
     if kind == PRETRAINED:
         return _describe_pretrained(config, vocab_size)
-    sized = {"vocab_size": vocab_size} if vocab_size else {}
+    sized: dict[str, Any] = {"vocab_size": vocab_size} if vocab_size else {}
     if kind == "reference":
         with _in_the_settings(), torch.device("meta"):
             keywords = {name: value for name, value in settings.items() if name != "vocab_size"}
