@@ -41,6 +41,13 @@ def is_view(tensor: Tensor) -> bool:
         return True
 
 
+def int8_mm(left: Tensor, right: Tensor) -> Tensor:
+    """int8 [M, K] times int8 [K, N], exactly, in int32."""
+    if hasattr(torch, "_int_mm"):
+        return torch._int_mm(left, right)
+    return (left.double() @ right.double()).int()
+
+
 def only_runs_forward(module: nn.Module) -> bool:
     """Whether calling the module does nothing but run its `forward`: it has no hooks, and no `compile()` of its own."""
     every = nn.modules.module

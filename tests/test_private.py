@@ -37,6 +37,13 @@ def test_transforming():
     assert asked_within(torch.func.grad, private.transforming) == [True]
 
 
+def test_int8_mm(monkeypatch):
+    left, want = torch.full((1, 3), -127, dtype=torch.int8), torch.tensor([[3 * 127**2]], dtype=torch.int32)
+    torch.testing.assert_close(private.int8_mm(left, left.T), want)
+    monkeypatch.setattr(private, "hasattr", lambda *_: False, raising=False)
+    torch.testing.assert_close(private.int8_mm(left, left.T), want)
+
+
 def test_is_view():
     assert [private.is_view(tensor) for tensor in (torch.ones(2), torch.ones(2)[:1])] == [False, True]
 

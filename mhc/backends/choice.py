@@ -72,7 +72,7 @@ def choose(request: str, call: Call) -> ModuleType:
 def offers(request: str, device: torch.device, op: str) -> bool:
     """Whether the back end that is asked for has a kernel for this op at all."""
     name = BY_DEVICE.get(device.type, "portable") if request == "auto" else request
-    return name != "portable" and op in module(name).OPS
+    return op in module(name).OPS
 
 
 @functools.cache

@@ -28,6 +28,14 @@ OPS = {
     "grouped_mm": ("grouped_mm", "grouped_mm_weight"),
     "quantized_mm": ("quantize_rows", "quantize_weight", "quantized_mm"),
 }
+# The reference model's other layers. Only the CPU has kernels of ours for them: elsewhere torch's are fused already.
+MODEL_OPS = {
+    "rms_norm": ("rms_norm", "rms_norm_backward"),
+    "attention": ("attention", "attention_backward"),
+    "matmul": ("matmul",),
+    "top_k": ("top_k",),
+    "cross_entropy": ("cross_entropy",),
+}
 KINDS = ("mhc", "hc", "identity", "lite")
 HALF = (torch.float16, torch.bfloat16)
 CODE_DTYPES = {"int8": torch.int8, "int8-static": torch.int8, "fp8": torch.float8_e4m3fn}
@@ -99,6 +107,23 @@ class Plan(NamedTuple):
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of coefficients, scales and sums for data of this dtype."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+_CPU = getattr(torch.cpu, "get_capabilities", dict)()
+
+
+def cpu_has(*features: str) -> bool:
+    """Whether this CPU has any of these, as `torch.cpu.get_capabilities` names them."""
+    return any(_CPU.get(feature, False) for feature in features)
+
+
+_FAST_BF16 = cpu_has("avx512_bf16", "amx_bf16") and torch.backends.mkldnn.is_available()
+
+
+def matmul_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """What to multiply such tensors in. A CPU without instructions for 16 bits is tens of times faster in fp32."""
+    fast = device.type != "cpu" or (dtype == torch.bfloat16 and _FAST_BF16)
+    return dtype if fast else compute_dtype(dtype)
 
 
 def part_sizes(kind: str, streams: int) -> list[int]:

@@ -184,7 +184,58 @@ def _quantized_mm(call: Call, draw: _Inputs) -> Trial:
     return run
 
 
+def _rms_norm(call: Call, draw: _Inputs) -> Trial:
+    x, grad, weight = draw.data(call.tokens, call.dim), draw.data(call.tokens, call.dim), draw.data(call.dim)
+
+    def run(b: ModuleType) -> list[Tensor | None]:
+        out, inv_rms = b.rms_norm(x, weight, 1e-6)
+        return [out, inv_rms, *b.rms_norm_backward(grad, x, weight, inv_rms)]
+
+    return run
+
+
+def _attention(call: Call, draw: _Inputs) -> Trial:
+    half = max(1, call.dim // 2)
+    qkv, grad, angles = (
+        draw.fp32(2, call.tokens, 8, 2 * half),
+        draw.fp32(2, call.tokens, 4, 2 * half),
+        draw.fp32(call.tokens, half),
+    )
+    rotation = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=-1)
+
+    def run(b: ModuleType) -> list[Tensor | None]:
+        results = b.attention(qkv, *rotation, 4)
+        return [*results, b.attention_backward(grad, qkv, *rotation, *results)]
+
+    return run
+
+
+def _matmul(call: Call, draw: _Inputs) -> Trial:
+    left, right, start = draw.data(37, 300), draw.data(300, 50), draw.data(37, 50)
+    pairs = list(itertools.product(*([matrix, matrix.T.contiguous().T] for matrix in (left, right))))
+    return lambda b: [
+        *(b.matmul(*pair) for pair in pairs),
+        b.matmul(right.T, left.T),
+        b.matmul(left, right, start.clone(), add=True),
+    ]
+
+
+def _top_k(call: Call, draw: _Inputs) -> Trial:
+    scores = draw.data(call.tokens, call.dim).round()  # with ties
+    return lambda b: [b.top_k(scores, call.top_k).int()]
+
+
+def _cross_entropy(call: Call, draw: _Inputs) -> Trial:
+    logits, targets = 3 * draw.data(call.tokens, call.dim), draw.fp32(call.tokens, call.dim).argmax(-1)
+    return lambda b: b.cross_entropy(logits.clone(), targets)
+
+
 _TRIALS = {
+    "rms_norm": _rms_norm,
+    "attention": _attention,
+    "matmul": _matmul,
+    "top_k": _top_k,
+    "cross_entropy": _cross_entropy,
     "sinkhorn": _sinkhorn,
     "read_streams": _read,
     "write_streams": _write,

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mhc.backends.interface import compute_dtype
+from mhc.backends.interface import compute_dtype, matmul_dtype
+from mhc.backends.portable.dense import rotate
 from mhc.models.layers import Linear, RMSNorm
 from mhc.models.packing import Packing, attend
+from mhc.ops.dense import attention, attention_is_fused
 from mhc.ops.library import full_precision
 
 
@@ -59,11 +61,6 @@ def rotations(start: int, length: int, head_dim: int, base: float, like: Tensor)
     return angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=-1)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (x[i], x[i + head_dim/2]) by its position's angle."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
-
-
 class Attention(nn.Module):
     """Each of `kv_heads` keys and values serves a group of heads. `qk_norm` norms each head's q and k, as in Qwen3."""
 
@@ -78,14 +75,17 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, rotation: tuple[Tensor, Tensor], cache: KVCache | None = None, packing: Packing | None = None
     ) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split([self.heads, self.kv_heads, self.kv_heads], 2)
+        qkv, sizes = self.qkv(x).unflatten(-1, (-1, self.head_dim)), [self.heads, self.kv_heads, self.kv_heads]
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
+            q, k, v = qkv.split(sizes, 2)
+            qkv = torch.cat([self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype), v], 2)
+        if cache is None and packing is None and attention_is_fused(qkv, self.kv_heads):
+            return self.out(attention(qkv, *rotation, self.heads).flatten(2))
+        q, k, v = qkv.split(sizes, 2)
         q, k, v = rotate(q.transpose(1, 2), *rotation), rotate(k.transpose(1, 2), *rotation), v.transpose(1, 2)
         if cache is not None:
             k, v = cache.extend(self, k, v)
-        # Half-precision matmuls are slow on most CPUs.
-        dtype = compute_dtype(q.dtype) if x.device.type == "cpu" else q.dtype
+        dtype = matmul_dtype(x.device, q.dtype)
         with full_precision(x.device):
             y = attend(q.to(dtype), k.to(dtype), v.to(dtype), packing)
         return self.out(y.to(q.dtype).transpose(1, 2).flatten(2))

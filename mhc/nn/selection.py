@@ -10,9 +10,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from mhc.backends import portable, requested
 from mhc.backends.portable.routing import sort_ids
 from mhc.errors import UsageError
 from mhc.ops import checks
+from mhc.ops.dense import top_k_op
 
 
 @dataclass
@@ -37,7 +39,9 @@ def count_slots(expert_idx: Tensor, num_experts: int) -> Tensor:
 
 def best(scores: Tensor, k: int) -> Tensor:
     """The indices of the k highest scores, best first. Ties go to the lower index, which `topk` does not promise."""
-    return scores.sort(dim=-1, descending=True, stable=True).indices[..., :k].contiguous()
+    if scores.is_cpu and scores.ndim == 2 and k <= scores.shape[1] and not torch.compiler.is_compiling():
+        return top_k_op(scores.detach(), k, requested())
+    return portable.top_k(scores, k)
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,9 @@ def floating(name: str, tensor: Tensor) -> None:
 def readable(tensor: Tensor) -> bool:
     """Whether a check can look at this tensor's values, with no host sync and nothing tracing."""
     plain = type(tensor) is Tensor and tensor.device.type == "cpu"
-    return not torch.compiler.is_compiling() and plain and not private.transforming()
+    return (
+        not torch.compiler.is_compiling() and plain and not private.transforming() and not private.intercepted([tensor])
+    )
 
 
 def indices(name: str, tensor: Tensor) -> None:

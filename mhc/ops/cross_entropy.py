@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mhc.backends.interface import compute_dtype
+from mhc.backends import choose, portable, requested
+from mhc.backends.interface import Call, compute_dtype, matmul_dtype
 from mhc.errors import UsageError
 from mhc.ops import checks
-from mhc.ops.library import autocast_dtype, full_precision
+from mhc.ops.library import full_precision, intercepted
+from mhc.ops.plain_linear import matmul, product_dtype
 
 IGNORED = -100
 # A chunk has about this many logits: on a CPU few enough to stay in cache, elsewhere enough to hide the launches.
@@ -32,12 +34,10 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     checks.indices("targets", targets)
     checks.shape("weight", weight, (weight.shape[0], x.shape[-1]), x)
     checks.shape("targets", targets, x.shape[:-1], x)
-    dtype = compute_dtype(x.dtype)
-    if x.device.type != "cpu" and dtype != torch.float64:  # Half-precision matmuls are slow on most CPUs.
-        dtype = autocast_dtype(x.device) or x.dtype
+    dtype = matmul_dtype(x.device, product_dtype(x))
     wanted = (torch.is_grad_enabled() and tensor.requires_grad for tensor in (x, weight))
     run = _traced if torch.compiler.is_compiling() else _LinearCrossEntropy.apply
-    return run(x.reshape(-1, x.shape[-1]), weight, targets.flatten().long(), dtype, *wanted)[0]
+    return run(x.reshape(-1, x.shape[-1]), weight, targets.flatten().long(), dtype, *wanted, requested())[0]
 
 
 def _shares(targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -47,7 +47,7 @@ def _shares(targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def _in_chunks(
-    x: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype, want_dx: bool, want_dweight: bool
+    x: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype, want_dx: bool, want_dweight: bool, request: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss and its gradients, in fp32, from matmuls in `dtype`. A gradient that is not wanted is empty."""
     wide, vocab, on_cpu = compute_dtype(dtype), len(weight), x.device.type == "cpu"
@@ -62,28 +62,27 @@ def _in_chunks(
     dx = x.new_empty(x.shape if want_dx else 0, dtype=wide)
     dweight = x.new_zeros(weight.shape if want_dweight else 0, dtype=wide)
     step = max(FEWEST_TOKENS, (CPU_LOGITS if on_cpu else DEVICE_LOGITS) // vocab)
-    in_place = on_cpu and dtype == wide
+    fused = on_cpu and not intercepted([x, weight])
+    backend = choose(request, Call("cross_entropy", x.device, wide, step, vocab)) if fused else portable
     buffer = head.new_empty(min(step, len(x)), vocab)
 
     with full_precision(x.device):
         for start in range(0, len(x), step):
             chunk = slice(start, start + step)
             rows, target, share = x[chunk], targets[chunk], shares[chunk]
-            logits = torch.mm(rows.to(dtype), head.T, out=buffer[: len(rows)])
-            log_p = torch.log_softmax(logits, -1, out=logits) if in_place else logits.log_softmax(-1, dtype=wide)
-            picked = log_p.gather(1, target)
-            losses[chunk] = torch.where(share > 0, -picked, 0)
+            logits = matmul(request, rows.to(dtype), head.T, buffer[: len(rows)])
+            loss, dlogits = backend.cross_entropy(logits, target[:, 0])
+            losses[chunk] = torch.where(share > 0, loss[:, None], 0)
             if want_dx or want_dweight:
                 # The shares go on the narrow side of each matmul, which saves a pass over the logits.
-                dlogits = log_p.exp_().scatter_(1, target, picked.expm1()).to(grad_dtype)
+                dlogits = dlogits.to(grad_dtype)
                 if want_dx:
-                    dx[chunk] = (dlogits @ grad_head) * share
+                    dx[chunk] = matmul(request, dlogits, grad_head) * share
                 if want_dweight and grad_dtype == wide:
-                    dweight.addmm_(dlogits.T, rows * share)
+                    matmul(request, dlogits.T, rows * share, dweight, add=True)
                 elif want_dweight:
                     dweight += dlogits.T @ (rows * share).to(grad_dtype)
-                del dlogits
-            del log_p
+            del dlogits
     return (losses * shares).sum(), dx, dweight
 
 
@@ -109,16 +108,18 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return (None,) * 6
+            return (None,) * 7
         x, weight, targets = ctx.saved_tensors
         # They are scaled in place, as a copy would be as large as the head. So a second backward starts afresh.
         gradients, ctx.gradients = ctx.gradients, None
         if torch.is_grad_enabled():
             dx, dweight = (part * grad for part in _differentiable_gradients(x, weight, targets))
         else:
-            dx, dweight = (part.mul_(grad) for part in gradients or _in_chunks(x, weight, targets, *ctx.settings)[1:])
+            dx, dweight = gradients or _in_chunks(x, weight, targets, *ctx.settings)[1:]
+            if not (checks.readable(grad) and grad == 1):
+                dx, dweight = dx.mul_(grad), dweight.mul_(grad)
         want_dx, want_dweight = ctx.needs_input_grad[:2]
-        return dx if want_dx else None, dweight if want_dweight else None, None, None, None, None
+        return dx if want_dx else None, dweight if want_dweight else None, *[None] * 5
 
 
 # Opaque to the compiler, which would otherwise unroll the chunks and be free to keep them all.
@@ -128,7 +129,7 @@ _traced.register_autograd(_LinearCrossEntropy.backward, setup_context=_LinearCro
 
 @_traced.register_fake
 def _shapes(
-    x: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype, want_dx: bool, want_dweight: bool
+    x: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype, want_dx: bool, want_dweight: bool, request: str
 ) -> tuple[Tensor, ...]:
     shapes = (), x.shape if want_dx else (0,), weight.shape if want_dweight else (0,)
     return tuple(x.new_empty(shape, dtype=compute_dtype(dtype)) for shape in shapes)

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from mhc.backends import choose, requested
-from mhc.backends.interface import HALF, LARGEST_CODE, Call, compute_dtype
+from mhc.backends.interface import LARGEST_CODE, Call, compute_dtype
 from mhc.errors import UsageError
 from mhc.ops import checks
-from mhc.ops.library import autocast_dtype, full_precision, like, op
+from mhc.ops.library import like, op
+from mhc.ops.plain_linear import linear as linear
+from mhc.ops.plain_linear import product_dtype as product_dtype
 from mhc.ops.streams import by_token
 
 TRAINABLE_QUANTS = ("none", *LARGEST_CODE)
@@ -23,15 +24,6 @@ class Codes(NamedTuple):
     codes: Tensor
     scales: Tensor
     dtype: torch.dtype
-
-
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`F.linear`, but on the CPU half-precision matmuls run in fp32, which is tens of times faster on most."""
-    dtype = product_dtype(x)
-    if x.device.type != "cpu" or dtype not in HALF:
-        return F.linear(x, weight)
-    with full_precision(x.device):
-        return F.linear(x.float(), weight.float()).to(dtype)
 
 
 def swiglu(pre: Tensor, limit: float | None = None) -> Tensor:
@@ -63,11 +55,6 @@ def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, *, quant: str =
     rows, weight = for_products(rows, weight, quant=quant)
     stored_in_out = weight.stride(1) == 1 and weight.stride(2) != 1
     return grouped_op(rows, weight.mT if stored_in_out else weight, counts.int(), not stored_in_out, quant, requested())
-
-
-def product_dtype(x: Tensor) -> torch.dtype:
-    """The dtype that a matmul with x has here and now."""
-    return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype
 
 
 def for_products(x: Tensor, *weights: Tensor, quant: str = "none") -> tuple[Tensor, ...]:

@@ -88,9 +88,9 @@ class Op:
         if torch.compiler.is_compiling():
             return self.registered(*args)
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        if private.transforming() or any(unpack_dual(tensor).tangent is not None for tensor in tensors):
+        if transformed(tensors):
             return self.transformable.apply(*args)
-        if _intercepted(tensors):
+        if intercepted(tensors):
             if self.flops is not None:
                 private.tell_flop_counters(getattr(torch.ops.mhc, self.name), self.flops)
             return self.registered(*args)
@@ -115,7 +115,12 @@ def like(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensor.new_empty(tensor.shape) for tensor in tensors)
 
 
-def _intercepted(tensors: list[Tensor]) -> bool:
+def transformed(tensors: list[Tensor]) -> bool:
+    """Whether this runs under `torch.func`, or in forward mode."""
+    return private.transforming() or any(unpack_dual(tensor).tangent is not None for tensor in tensors)
+
+
+def intercepted(tensors: list[Tensor]) -> bool:
     """Whether a tracer, mode or tensor subclass wants to see the op, or memory does not hold the values."""
     return (
         any(tensor.is_meta or tensor.is_neg() for tensor in tensors)

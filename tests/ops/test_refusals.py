@@ -12,6 +12,7 @@ import mhc
 from mhc import ops, reference
 from mhc.backends import requested
 from mhc.errors import UsageError
+from mhc.models.layers import RMSNorm
 from tests.compare import assert_near, forward_backward
 from tests.nn.test_stacks import connections
 
@@ -19,6 +20,7 @@ LAYERS = {
     "moe": lambda: (mhc.MoE(16, 8, 4, 2, shared_experts=1), torch.randn(2, 5, 16)),
     "connection": lambda: (connections(1)[0], torch.randn(5, 4, 16)),
     "stack": lambda: (mhc.HyperSequential(*connections(6), recompute=True), torch.randn(5, 4, 16)),
+    "norm": lambda: (RMSNorm(16), torch.randn(5, 16)),
 }
 
 

@@ -1,10 +1,12 @@
 """Fused CPU kernels: C++ with vector types and OpenMP, built for the host on first use and cached."""
 
 from mhc.backends import interface
+from mhc.backends.cpu.dense import attention, attention_backward, cross_entropy, rms_norm, rms_norm_backward
 from mhc.backends.cpu.experts import swiglu, swiglu_backward
-from mhc.backends.cpu.grouped import grouped_mm, grouped_mm_weight
+from mhc.backends.cpu.grouped import grouped_mm, grouped_mm_weight, matmul
 from mhc.backends.cpu.loader import DTYPES, library
-from mhc.backends.cpu.routing import combine, combine_backward, dispatch
+from mhc.backends.cpu.quantized import quantize_rows, quantize_weight, quantized_mm
+from mhc.backends.cpu.routing import combine, combine_backward, dispatch, top_k
 from mhc.backends.cpu.streams import (
     mix_backward,
     read,
@@ -13,30 +15,47 @@ from mhc.backends.cpu.streams import (
     sinkhorn_backward,
     write,
     write_backward,
+    write_read,
+    write_read_backward,
 )
 from mhc.backends.interface import Call
 
-OPS = tuple(op for op in interface.OPS if op not in ("write_read", "quantized_mm"))
-STREAM_OPS = ("sinkhorn", "read_streams", "write_streams")
+OPS = (*interface.OPS, *interface.MODEL_OPS)
+STREAM_OPS = ("sinkhorn", "read_streams", "write_streams", "write_read")
+SOURCES = {"dispatch": "routing", "combine": "routing", "top_k": "routing", "swiglu": "experts"}
+SOURCES |= {"grouped_mm": "grouped", "matmul": "grouped", "quantized_mm": "quantized"}
+MOST_INT8_TERMS = 2**31 // (255 * 127)  # int32 sums, with one operand made unsigned
 
 __all__ = [
     "OPS",
+    "attention",
+    "attention_backward",
     "combine",
     "combine_backward",
+    "cross_entropy",
     "dispatch",
     "grouped_mm",
     "grouped_mm_weight",
     "limit",
     "load",
+    "matmul",
     "mix_backward",
+    "quantize_rows",
+    "quantize_weight",
+    "quantized_mm",
     "read",
     "read_backward",
+    "rms_norm",
+    "rms_norm_backward",
     "sinkhorn",
     "sinkhorn_backward",
     "swiglu",
     "swiglu_backward",
+    "top_k",
     "write",
     "write_backward",
+    "write_read",
+    "write_read_backward",
 ]
 
 
@@ -47,6 +66,8 @@ def limit(call: Call) -> str | None:
         return f"it takes fp32, bf16 and fp16, not {call.dtype}"
     if call.op in STREAM_OPS and not 2 <= call.streams <= 16:
         return f"it takes 2 to 16 streams, not {call.streams}"
+    if call.op == "quantized_mm" and call.dim > MOST_INT8_TERMS:
+        return f"it sums at most {MOST_INT8_TERMS:,} terms, not {call.dim:,}"
     return None
 
 
@@ -54,4 +75,4 @@ def load(call: Call) -> None:
     if call.op in STREAM_OPS:
         library("streams", call.streams)
     else:
-        library({"swiglu": "experts", "grouped_mm": "grouped"}.get(call.op, "routing"))
+        library(SOURCES.get(call.op, "dense"))

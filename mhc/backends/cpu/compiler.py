@@ -15,8 +15,14 @@ from pathlib import Path
 
 from mhc.backends.interface import UnavailableError
 
-# No -ffast-math: the kernels rely on NaN and on exact rounding.
 OPTIONS = ("-std=c++17", "-O2", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", "-fno-exceptions")
+# Left out of the user's flags. The kernels rely on NaN and on exact rounding, and a library linked with some of
+# these makes the whole process flush denormals.
+FAST_MATHS = re.compile(
+    r"-(Ofast|mdaz-ftz|mrecip.*|mpc\d+|ffp-model=.*|fp-model.*|fdenormal-fp-math.*|fno-(signed-zeros|honor-\w+)"
+    r"|f(fast-math|unsafe-math-optimizations|associative-math|reciprocal-math|finite-math-only|approx-func"
+    r"|single-precision-constant))"
+)
 # Flags that change what the compiler says, dumps or adds for a debugger, but not the code.
 OUTPUT_ONLY = re.compile(
     r"-(v|H|w|Q|g\d?|ggdb\d?|gdwarf.*|W(?![alp],).*|R.*|-?save-temps.*|-verbose"
@@ -61,6 +67,7 @@ def find_compiler() -> Compiler:
     # CXX may hold a launcher before the compiler, and flags after it.
     first_flag = next((i for i, word in enumerate(words) if word.startswith("-")), len(words))
     command, flags = words[:first_flag], [*words[first_flag:], *flags]
+    flags = [flag for flag in flags if not FAST_MATHS.fullmatch(flag)]
 
     version = _run([*command, "--version"]).partition("\n")[0]
     tuning = next(([flag] for flag in ("-march=native", "-mcpu=native") if _accepts(command, flag)), [])

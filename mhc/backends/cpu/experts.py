@@ -9,7 +9,7 @@ from mhc.backends.cpu.memory import empty
 
 
 def _settings(pre: Tensor, limit: float | None) -> tuple:
-    return threads_for(pre), pre.shape[0], pre.shape[1] // 2, pre.dtype, math.inf if limit is None else float(limit)
+    return threads_for(pre), pre.shape[0], pre.shape[1] // 2, pre.dtype, math.inf if limit is None else limit
 
 
 def swiglu(pre: Tensor, limit: float | None) -> Tensor:

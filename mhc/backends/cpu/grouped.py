@@ -1,4 +1,4 @@
-"""The experts' matrix products: `kernels/grouped.cpp` where it is the faster, else PyTorch's for each expert."""
+"""Matmuls: `kernels/grouped.cpp` where it is the faster, else PyTorch's for each expert."""
 
 import functools
 from pathlib import Path
@@ -41,4 +41,17 @@ def grouped_mm_weight(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
         return portable.grouped_mm_weight(left, right, counts, out)
     threads = max(map(threads_for, (left, out)))
     launch(library("grouped").grouped_mm_weight, threads, *out.shape, left, right, counts, out)
+    return out
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
+    (rows, depth), columns = a.shape, b.shape[1]
+    out = empty(a, rows, columns) if out is None else out
+    # With few rows or columns, copying into panels would cost more than the kernel gains.
+    if a.dtype != torch.float32 or not blas_is_slow() or min(rows, columns) < 16:
+        return portable.matmul(a, b, out, add)
+    transposed = [not matrix.is_contiguous() for matrix in (a, b)]
+    stored = [matrix.T.contiguous() if flip else matrix for matrix, flip in zip((a, b), transposed, strict=True)]
+    threads = max(map(threads_for, (a, b, out)))
+    launch(library("grouped").matmul, threads, rows, depth, columns, *transposed, add, *stored, out)
     return out

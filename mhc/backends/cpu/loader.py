@@ -2,8 +2,12 @@
 
 import ctypes
 import functools
+import operator
+import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,15 +54,30 @@ def threads_for(data: Tensor) -> int:
 
 
 def launch(kernel: "ctypes._NamedFuncPointer", *arguments: Argument) -> None:
-    """Tensors, which must be contiguous, go as pointers; ints as int64_t; floats as float."""
-    kernel(*map(_to_c, arguments))
+    """Convert each argument to the type that the kernel's source declares for it, or raise; then call the kernel."""
+    kernel(*[convert(value) for convert, value in zip(_converters()[kernel.__name__], arguments, strict=True)])
 
 
-def _to_c(value: Argument) -> ctypes.c_void_p | ctypes.c_int64 | ctypes.c_float:
-    if isinstance(value, int):
-        return ctypes.c_int64(value)
-    if isinstance(value, float):
-        return ctypes.c_float(value)
-    if isinstance(value, torch.dtype):
-        return ctypes.c_int64(DTYPES.index(value))
-    return ctypes.c_void_p(None if value is None else value.data_ptr())
+@functools.cache
+def _converters() -> dict[str, list[Callable[[Any], Any]]]:
+    source = "".join(path.read_text(encoding="utf-8") for path in SOURCES.glob("*.cpp"))
+    declarations = re.findall(r'extern "C" void (\w+)\(([^)]*)\)', source)
+    return {name: [_converter(each.split()[-2]) for each in listed.split(",")] for name, listed in declarations}
+
+
+def _converter(declared: str) -> Callable[[Any], Any]:
+    if declared == "float":
+        return lambda value: ctypes.c_float(float(value))
+    if declared == "Dtype":
+        return lambda value: ctypes.c_int64(DTYPES.index(value))
+    if declared in ("int64_t", "Kind", "Quant"):
+        return lambda value: ctypes.c_int64(operator.index(value))
+    return functools.partial(_pointer, {"void*": None, "float*": torch.float32, "int32_t*": torch.int32}[declared])
+
+
+def _pointer(dtype: torch.dtype | None, tensor: Tensor | None) -> ctypes.c_void_p:
+    if tensor is None:
+        return ctypes.c_void_p()
+    if not (tensor.is_cpu and tensor.is_contiguous() and dtype in (None, tensor.dtype)):
+        raise TypeError(f"a kernel needs a contiguous {dtype or ''} tensor on the CPU, not a {tensor.type()}")
+    return ctypes.c_void_p(tensor.data_ptr())

@@ -1,5 +1,7 @@
 """The connection and Sinkhorn: allocate the results and launch `kernels/streams.cpp`."""
 
+from typing import Any
+
 from torch import Tensor
 
 from mhc.backends.cpu.loader import launch, library, threads_for
@@ -13,7 +15,7 @@ def sinkhorn(logits: Tensor, iters: int, eps: float) -> Tensor:
 
 def sinkhorn_backward(grad: Tensor | None, logits: Tensor, iters: int, eps: float) -> Tensor:
     (t, n, _), out = logits.shape, empty(logits)
-    launch(library("streams", n).sinkhorn, threads_for(logits), t, iters, float(eps), logits, grad, out)
+    launch(library("streams", n).sinkhorn, threads_for(logits), t, iters, eps, logits, grad, out)
     return out
 
 
@@ -21,34 +23,44 @@ def _sizes(x: Tensor) -> tuple:
     return threads_for(x), x.shape[0], x.shape[2], x.dtype
 
 
-def _settings(weight: Tensor, mixing: Mixing) -> tuple:
-    return KINDS.index(mixing.kind), weight.shape[0], mixing.iters, float(mixing.eps)
+def _settings(x: Tensor, y: Tensor | None, weight: Tensor, mixing: Mixing) -> tuple:
+    return *_sizes(x), (x if y is None else y).dtype, KINDS.index(mixing.kind), len(weight), mixing.iters, mixing.eps
 
 
 def read(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing) -> tuple[Tensor, ...]:
-    (t, n, dim), new = x.shape, weight.new_empty
-    results = empty(x, t, dim), new(t, n), new(t, n, n), new(t, weight.shape[0]), new(t)
-    settings = *_sizes(x), *_settings(weight, mixing), float(mixing.norm_eps)
-    launch(library("streams", n).read_streams, *settings, x, weight, bias, scale, *results)
-    return results
+    _, h, _, *rest = write_read(x, None, None, None, None, weight, bias, scale, mixing)
+    return h, *rest
 
 
-def read_backward(
+def read_backward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return write_read_backward(x, None, None, None, *arguments[:6], None, *arguments[6:])[:4]
+
+
+def write_read(
     x: Tensor,
+    y: Tensor | None,
+    last_post: Tensor | None,
+    last_res: Tensor | None,
+    last_pre: Tensor | None,
     weight: Tensor,
     bias: Tensor,
     scale: Tensor,
-    z: Tensor,
-    inv_rms: Tensor,
-    dh: Tensor,
-    dpost: Tensor,
-    dres: Tensor | None,
-    dmixed: Tensor | None,
     mixing: Mixing,
-) -> tuple[Tensor, ...]:
-    inputs = x, weight, bias, scale, z, inv_rms, dh, dpost, dres, dmixed
-    grads = tuple(map(empty, inputs[:4]))
-    launch(library("streams", x.shape[1]).read_backward, *_sizes(x), *_settings(weight, mixing), *inputs, *grads)
+) -> tuple[Any, ...]:
+    (t, n, dim), new = x.shape, weight.new_empty
+    written, pre = None if y is None else empty(x), None if last_pre is None else new(t, n)
+    results = written, empty(x, t, dim), pre, new(t, n), new(t, n, n), new(t, weight.shape[0]), new(t)
+    inputs = x, y, last_post, last_res, last_pre, weight, bias, scale
+    launch(library("streams", n).write_read, *_settings(x, y, weight, mixing), mixing.norm_eps, *inputs, *results)
+    return results
+
+
+def write_read_backward(*arguments: Any) -> tuple[Any, ...]:
+    """The portable function's arguments go to the kernel in their order."""
+    *inputs, mixing = arguments
+    x, y, last_post, last_pre, weight, bias, scale = inputs[:7]
+    grads = tuple(None if of is None else empty(of) for of in (x, weight, bias, scale, y, last_post, last_pre))
+    launch(library("streams", x.shape[1]).write_read_backward, *_settings(x, y, weight, mixing), *inputs, *grads)
     return grads
 
 

@@ -1,9 +1,17 @@
 """Plain PyTorch, for any device and dtype. These functions define what every other back end computes."""
 
 from mhc.backends import interface
+from mhc.backends.portable.dense import (
+    attention,
+    attention_backward,
+    cross_entropy,
+    matmul,
+    rms_norm,
+    rms_norm_backward,
+)
 from mhc.backends.portable.experts import grouped_mm, grouped_mm_weight, swiglu, swiglu_backward
 from mhc.backends.portable.quantized import quantize_rows, quantize_weight, quantized_mm
-from mhc.backends.portable.routing import combine, combine_backward, dispatch
+from mhc.backends.portable.routing import combine, combine_backward, dispatch, top_k
 from mhc.backends.portable.stochastic import sinkhorn, sinkhorn_backward
 from mhc.backends.portable.streams import (
     mix_backward,
@@ -15,25 +23,32 @@ from mhc.backends.portable.streams import (
     write_read_backward,
 )
 
-OPS = tuple(interface.OPS)
+OPS = (*interface.OPS, *interface.MODEL_OPS)
 
 __all__ = [
     "OPS",
+    "attention",
+    "attention_backward",
     "combine",
     "combine_backward",
+    "cross_entropy",
     "dispatch",
     "grouped_mm",
     "grouped_mm_weight",
+    "matmul",
     "mix_backward",
     "quantize_rows",
     "quantize_weight",
     "quantized_mm",
     "read",
     "read_backward",
+    "rms_norm",
+    "rms_norm_backward",
     "sinkhorn",
     "sinkhorn_backward",
     "swiglu",
     "swiglu_backward",
+    "top_k",
     "write",
     "write_backward",
     "write_read",

@@ -1,4 +1,4 @@
-"""The experts' arithmetic: SwiGLU, and matrix products over rows sorted by expert.
+"""The experts' arithmetic: SwiGLU, and matmuls over rows sorted by expert.
 
 `counts` [E], int32, gives each expert's number of rows. Rows past their sum belong to nobody: no back end
 may let them reach another row or a weight's gradient, and their own results are unspecified.
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from mhc.backends.interface import HALF, compute_dtype
+from mhc.backends.interface import compute_dtype, matmul_dtype
 
 
 def _halves(pre: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
@@ -45,7 +45,7 @@ def groups(counts: Tensor) -> Iterator[slice]:
 
 
 def _product(a: Tensor, b: Tensor, out: Tensor) -> None:
-    if a.dtype in HALF and a.device.type == "cpu":  # Most CPUs are tens of times faster in fp32.
+    if matmul_dtype(a.device, a.dtype) != a.dtype:
         out.copy_(a.float() @ b.float())
     else:
         torch.mm(a, b, out=out)

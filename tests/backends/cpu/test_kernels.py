@@ -11,7 +11,7 @@ import mhc
 from mhc import ops
 from mhc.backends import cpu, portable, selfcheck
 from mhc.backends.cpu import grouped, loader
-from mhc.backends.interface import OPS, Bins, Call
+from mhc.backends.interface import Bins, Call
 from tests.compare import assert_near, forward_backward
 
 
@@ -23,7 +23,7 @@ def fused():
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", cpu.OPS)
 @pytest.mark.parametrize(("threads", "dim", "dtype"), [(2, 128, torch.float32), (3, 137, torch.bfloat16)], ids=str)
 def test_threads_agree_with_the_portable_path_and_repeat_exactly(op, threads, dim, dtype):
     torch.set_num_threads(threads)
@@ -31,7 +31,7 @@ def test_threads_agree_with_the_portable_path_and_repeat_exactly(op, threads, di
     call = Call(op, torch.device("cpu"), dtype, tokens, dim, 4, top_k=3, quant="int8", bins=bins, experts=4, out_dim=9)
     run = selfcheck.trial(call)
     assert selfcheck.error(cpu, run) < (2e-5 if dtype == torch.float32 else 2e-3)
-    assert all(map(torch.equal, run(cpu), run(cpu)))
+    assert all(a is b or torch.equal(a, b) for a, b in zip(run(cpu), run(cpu), strict=True))
 
 
 def test_the_thread_count_is_pytorchs():
@@ -70,9 +70,19 @@ def test_the_exponential_is_accurate_over_its_range():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["-DLANES=4", "-DLANES=16", "-fno-openmp"])
+@pytest.mark.parametrize("flags", ["-DLANES=4", "-DLANES=16 -DINT8_TERMS=4 -fno-openmp"])
 def test_the_contract_holds_in_other_builds(flags):
-    command = [sys.executable, "-m", "pytest", "-q", "tests/contract", __file__, "-k", "cpu"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "tests/contract",
+        __file__,
+        "tests/backends/cpu/test_quantized.py",
+        "-k",
+        "cpu",
+    ]
     done = subprocess.run(command, env=os.environ | {"CXXFLAGS": flags}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

@@ -56,6 +56,18 @@ INLINE void store_bytes(uint8_t* to, ivec codes) {
   memcpy(to, &packed, sizeof packed);
 }
 
+// The low bytes of two vectors.
+INLINE void store_bytes(uint8_t* to, ivec low, ivec high) {
+#if LANES == 8 && defined(__AVX2__)
+  const __m256i words = _mm256_packus_epi32((__m256i)(low & 0xff), (__m256i)(high & 0xff));
+  const __m256i packed = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(words, words), (__m256i)ivec{0, 4, 1, 5});
+  _mm_storeu_si128((__m128i*)to, _mm256_castsi256_si128(packed));
+#else
+  store_bytes(to, low);
+  store_bytes(to + LANES, high);
+#endif
+}
+
 // `count` is LANES but at the end of a row.
 INLINE vec load_halves(const uint16_t* from, Dtype dtype, int64_t count) {
   halves packed = {};

@@ -1,7 +1,26 @@
 // Dispatch and combine. Shapes and formulas are those of the portable back end.
-#include "rows.h"
+#include "rounding.h"
 
-enum Quant : int64_t { NONE, INT8, INT8_STATIC, FP8 };
+// Each row's k highest scores, as int64 indices. As in a stable sort, ties go to the lower index and a NaN is highest.
+extern "C" void top_k(int64_t threads, int64_t tokens, int64_t experts, int64_t k, const float* scores, void* best) {
+  in_parts(threads, tokens, [&](int64_t, int64_t begin, int64_t end) {
+    Buffer<int64_t> keys(experts);
+    for (int64_t t = begin; t < end; t++) {
+      for (int64_t e = 0; e < experts; e++) {  // Whole numbers in the same order, each unlike the others.
+        const float score = scores[t * experts + e];
+        int32_t bits;
+        memcpy(&bits, &score, sizeof bits);
+        const int64_t rank = score != score ? INT32_MAX : bits < 0 ? -(bits & INT32_MAX) : bits;
+        keys[e] = rank * (int64_t{1} << 32) + (UINT32_MAX - e);
+      }
+      for (int64_t j = 0; j < k; j++) {
+        int64_t top = INT64_MIN;
+        for (int64_t e = 0; e < experts; e++) top = keys[e] > top ? keys[e] : top;
+        keys[((int64_t*)best)[t * k + j] = UINT32_MAX - (uint32_t)top] = INT64_MIN;
+      }
+    }
+  });
+}
 
 // A stable counting sort. `capacity` is -1 if there is none.
 extern "C" void sort_slots(int64_t slots, int64_t rows, int64_t start, int64_t experts, int64_t capacity,
@@ -32,7 +51,6 @@ INLINE void fetch_lines(const char* first, int64_t count) {
 }
 
 INLINE vec as_fp16(vec x) { return from_fp16(to_fp16(x)); }
-INLINE vec zero_if_nan(vec x) { return x == x ? x : vec{}; }
 
 static void quantize_static(const float* x, int64_t width, float scale, float offset, uint8_t* codes) {
   const vec factor = as_fp16(splat(scale)), shift = as_fp16(splat(offset));
@@ -40,26 +58,6 @@ static void quantize_static(const float* x, int64_t width, float scale, float of
     vec value = zero_if_nan(as_fp16(as_fp16(as_fp16(load(x + d)) * factor) + shift));
     store_bytes(codes + d, (ivec)(at_least(at_most(value, 127), -128) + ROUNDER));
   }
-}
-
-// Returns the row's scale, and writes either its codes or, given `values`, what they stand for.
-// `meanwhile(d)` is called every 64 columns.
-template <class Task>
-static float quantize(const float* v, int64_t width, Quant quant, uint8_t* codes, float* values, Task meanwhile) {
-  ivec tops = {};  // As integers, magnitudes keep their order and a NaN is the largest.
-  for (int64_t d = 0; d < width; d += LANES) tops = magnitude(load(v + d)) > tops ? magnitude(load(v + d)) : tops;
-  for (int lane = 1; lane < LANES; lane++) tops[0] = tops[lane] > tops[0] ? tops[lane] : tops[0];
-  const float largest = quant == INT8 ? 127 : 448, scale = ((vec)tops)[0] / largest;
-  const float divisor = scale == 0 ? 1 : scale;
-  for (int64_t d = 0; d < width; d += LANES) {
-    if (d % 64 == 0) meanwhile(d);
-    vec ratio = at_least(at_most(zero_if_nan(load(v + d) / divisor), largest), -largest);
-    if (values)
-      store(values + d, (quant == INT8 ? (ratio + ROUNDER) - ROUNDER : from_fp8(to_fp8(ratio))) * scale);
-    else
-      store_bytes(codes + d, quant == INT8 ? (ivec)(ratio + ROUNDER) : to_fp8(ratio));
-  }
-  return scale;
 }
 
 // `scale` has `smoothing_rows` rows, or is one number, with `offset`, for static quantisation.

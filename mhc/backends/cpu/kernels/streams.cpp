@@ -1,15 +1,10 @@
 // The connection and Sinkhorn, for STREAMS streams. Shapes and formulas are those of the portable back end.
-#include "coefficients.h"
-#include "products.h"
+#include "writing.h"
 
 // The read takes this many tokens at a time: few enough to stay in cache, enough to reuse the weight.
 constexpr int BLOCK = 16;
 // It takes the weight in pieces of this depth, which fit in the first-level cache.
 constexpr int DEPTH = 128;
-
-INLINE void point_at(const float** pointers, const float* streams, int64_t width) {
-  UNROLL for (int i = 0; i < N; i++) pointers[i] = streams + i * width;
-}
 
 extern "C" void sinkhorn(int64_t threads, int64_t tokens, int64_t iters, float eps, const float* logits,
                          const float* grad, float* out) {  // With `grad`, `out` is the logits' gradient.
@@ -29,10 +24,13 @@ extern "C" void sinkhorn(int64_t threads, int64_t tokens, int64_t iters, float e
   });
 }
 
-extern "C" void read_streams(int64_t threads, int64_t tokens, int64_t dim, Dtype dtype, Kind kind, int64_t rows,
-                             int64_t iters, float eps, float norm_eps, const void* x, const float* weight,
-                             const float* bias, const float* scale, void* h, float* post, float* res, float* z,
-                             float* inv_rms) {
+// Given y, each block of tokens is first written, and then read while it is in cache. Given `last_pre`, h is read
+// with that, and this connection's goes to `own_pre`.
+extern "C" void write_read(int64_t threads, int64_t tokens, int64_t dim, Dtype dtype, Dtype y_dtype, Kind kind,
+                           int64_t rows, int64_t iters, float eps, float norm_eps, const void* x, const void* y,
+                           const float* last_post, const float* last_res, const float* last_pre, const float* weight,
+                           const float* bias, const float* scale, void* written, void* h, float* own_pre, float* post,
+                           float* res, float* z, float* inv_rms) {
   const int64_t width = padded(dim), length = N * width, columns = round_up(rows, LANES);
   const int64_t most = smaller(BLOCK, round_up(tokens, TILE)), item = item_size(dtype);
   Buffer<float> transposed(length * columns);
@@ -43,19 +41,22 @@ extern "C" void read_streams(int64_t threads, int64_t tokens, int64_t dim, Dtype
   });
 
   in_parts(threads, round_up(tokens, BLOCK) / BLOCK, [&](int64_t, int64_t begin, int64_t end) {
-    Rows xs(x, dtype, dim, most * N, tokens % TILE), hs(h, dtype, dim, 1);
+    const Write write(dim, dtype, y_dtype, x, y, last_post, last_res, written);
+    Rows xs(y ? written : x, dtype, dim, most * N, tokens % TILE), hs(h, dtype, dim, 1);
     Coefficients found({kind, rows, iters, eps, bias, scale}, false);
     Buffer<float> product(BLOCK * columns);
     for (int64_t first = begin * BLOCK; first < end * BLOCK; first += BLOCK) {
       const int64_t count = smaller(BLOCK, tokens - first), tiled = round_up(count, TILE);
+      if (y) write.tokens(first, first + count);
       const float* v = xs.read(first * N, count * N, (tiled - count) * N);
       for (int64_t t = 0; t < count; t++)
         inv_rms[first + t] = 1 / __builtin_sqrtf(dot(v + t * length, v + t * length, length) / (N * dim) + norm_eps);
 
       memset(product, 0, BLOCK * columns * sizeof(float));
       for (int64_t k = 0; k < length; k += DEPTH) {
-        const Upcoming next = {xs.address((first + BLOCK) * N) + k * BLOCK * item,
-                               hs.address(first) + k * BLOCK * item / N, TILE * item, TILE * item / N};
+        const int64_t ahead = k * BLOCK * item, step = TILE * item;
+        Upcoming next = {write.xs.address((first + BLOCK) * N) + ahead, hs.address(first) + ahead / N, step, step / N};
+        if (y) next.second = xs.address((first + BLOCK) * N) + ahead, next.second_step = step;
         add_product(product, {v + k, length, 1}, transposed + k * columns, tiled, smaller(DEPTH, length - k), columns,
                     next);
       }
@@ -64,9 +65,10 @@ extern "C" void read_streams(int64_t threads, int64_t tokens, int64_t dim, Dtype
 
       for (int64_t group = first; group < first + count; group += LANES) {
         const int64_t lanes = smaller(LANES, tokens - group);
-        float pre[LANES * N];
+        float lanes_pre[LANES * N];
+        const float* pre = last_pre ? last_pre + group * N : lanes_pre;
         found.forward(z + group * rows, lanes);
-        from_lanes(found.pre, N, lanes, pre);
+        from_lanes(found.pre, N, lanes, last_pre ? own_pre + group * N : lanes_pre);
         from_lanes(found.post, N, lanes, post + group * N);
         from_lanes(found.res, N * N, lanes, res + group * N * N);
         for (int64_t t = 0; t < lanes; t++) {
@@ -105,12 +107,14 @@ static void streams_gradient(float* dx, const float* x, const float* dh, const f
   }
 }
 
-// `dres` and `dmixed` may be null.
-extern "C" void read_backward(int64_t threads, int64_t tokens, int64_t dim, Dtype dtype, Kind kind, int64_t rows,
-                              int64_t iters, float eps, const void* x, const float* weight, const float* bias,
-                              const float* scale, const float* z, const float* inv_rms, const void* dh,
-                              const float* dpost, const float* dres, const void* dmixed, void* dx, float* dweight,
-                              float* dbias, float* dscale) {
+// x is the streams that were read. `dres` and `dmixed` may be null, and so may y and `last_pre` with their fellows.
+extern "C" void write_read_backward(int64_t threads, int64_t tokens, int64_t dim, Dtype dtype, Dtype y_dtype, Kind kind,
+                                    int64_t rows, int64_t iters, float eps, const void* x, const void* y,
+                                    const float* last_post, const float* last_pre, const float* weight,
+                                    const float* bias, const float* scale, const float* z, const float* inv_rms,
+                                    const void* dh, const float* dpre, const float* dpost, const float* dres,
+                                    const void* dmixed, void* dx, float* dweight, float* dbias, float* dscale, void* dy,
+                                    float* dlast_post, float* dlast_pre) {
   const int64_t width = padded(dim), length = N * width, columns = round_up(rows, LANES);
   const int64_t blocks = round_up(tokens, BLOCK) / BLOCK, parts = smaller(threads, blocks);
   const int64_t most = smaller(BLOCK, round_up(tokens, TILE)), item = item_size(dtype);
@@ -127,6 +131,7 @@ extern "C" void read_backward(int64_t threads, int64_t tokens, int64_t dim, Dtyp
     Rows xs(x, dtype, dim, most * N, tokens % TILE), dmixeds(dmixed, dtype, dim, most * N, tokens % TILE);
     Rows dxs(dx, dtype, dim, most * N, tokens % TILE), dhs(dh, dtype, dim, most, tokens % TILE);
     Coefficients found({kind, rows, iters, eps, bias, scale}, true);
+    const MixingGradients<1> write_gradients(dim, dtype, y_dtype, dx, y, last_post, dy, dlast_post);
     Buffer<float> dproduct(BLOCK * columns);
     Buffer<Factors> factors(BLOCK);
     for (int64_t first = begin * BLOCK; first < end * BLOCK; first += BLOCK) {
@@ -151,6 +156,11 @@ extern "C" void read_backward(int64_t threads, int64_t tokens, int64_t dim, Dtyp
           }
         }
         found.forward(z + group * rows, lanes);
+        if (last_pre) {
+          from_lanes(dpre_lanes, N, lanes, dlast_pre + group * N);
+          to_lanes(dpre + group * N, N, lanes, dpre_lanes);
+          to_lanes(last_pre + group * N, N, lanes, found.pre);
+        }
         found.backward(dpre_lanes, dpost_lanes, dres_lanes);
 
         vec inverse, through_norm = {};
@@ -180,6 +190,7 @@ extern "C" void read_backward(int64_t threads, int64_t tokens, int64_t dim, Dtyp
                          {(dmixed ? dmixeds : xs).address(ahead * N), dhs.address(ahead), step, step / N + 1});
       }
       dxs.finish(first * N, count * N, spare);
+      if (y) write_gradients.tokens(first, first + count);
     }
   });
 
@@ -206,46 +217,20 @@ extern "C" void read_backward(int64_t threads, int64_t tokens, int64_t dim, Dtyp
 extern "C" void write_streams(int64_t threads, int64_t tokens, int64_t dim, Dtype dtype, Dtype y_dtype, const void* x,
                               const void* y, const float* post, const float* res, void* out) {
   in_parts(threads, tokens, [&](int64_t, int64_t begin, int64_t end) {
-    Rows xs(x, dtype, dim, N), ys(y, y_dtype, dim, 1), outs(out, dtype, dim, N);
-    for (int64_t t = begin; t < end; t++) {
-      const float* in[N + 1];
-      float factors[(N + 1) * N];
-      point_at(in, xs.read(t * N, N), padded(dim));
-      in[N] = ys.read(t, 1);
-      memcpy(factors, res + t * N * N, N * N * sizeof(float));
-      memcpy(factors + N * N, post + t * N, N * sizeof(float));
-      const int64_t step = N * LANES * item_size(dtype) / 2;
-      mix<N + 1, N>(in, factors, outs.start(t * N), padded(dim),
-                    {xs.address((t + 1) * N), outs.address((t + 1) * N), step, step});
-      outs.finish(t * N, N);
-    }
-  });
-}
-
-// The gradients of `out[j] = sum_i factors[i, j] * in[i]`, for IN rows a token.
-template <int IN>
-static void mixing_gradients(int64_t threads, int64_t tokens, int64_t dim, Dtype dtype, Dtype in_dtype, const void* grad,
-                             const void* in, const float* factors, void* din, float* dfactors) {
-  in_parts(threads, tokens, [&](int64_t, int64_t begin, int64_t end) {
-    Rows grads(grad, dtype, dim, N), ins(in, in_dtype, dim, IN), dins(din, in_dtype, dim, IN);
-    for (int64_t t = begin; t < end; t++) {
-      const float* streams[N];
-      point_at(streams, grads.read(t * N, N), padded(dim));
-      dots<IN, N>(ins.read(t * IN, IN), streams, dfactors + t * IN * N, padded(dim));
-      const int64_t step = LANES * item_size(dtype) / 2;
-      mix<N, IN, 1, N>(streams, factors + t * IN * N, dins.start(t * IN), padded(dim),
-                       {grads.address((t + 1) * N), ins.address((t + 1) * IN), N * step, IN * step});
-      dins.finish(t * IN, IN);
-    }
+    Write(dim, dtype, y_dtype, x, y, post, res, out).tokens(begin, end);
   });
 }
 
 extern "C" void write_backward(int64_t threads, int64_t tokens, int64_t dim, Dtype dtype, Dtype y_dtype,
                                const void* grad, const void* y, const float* post, void* dy, float* dpost) {
-  mixing_gradients<1>(threads, tokens, dim, dtype, y_dtype, grad, y, post, dy, dpost);
+  in_parts(threads, tokens, [&](int64_t, int64_t begin, int64_t end) {
+    MixingGradients<1>(dim, dtype, y_dtype, grad, y, post, dy, dpost).tokens(begin, end);
+  });
 }
 
 extern "C" void mix_backward(int64_t threads, int64_t tokens, int64_t dim, Dtype dtype, const void* grad, const void* x,
                              const float* res, void* dx, float* dres) {
-  mixing_gradients<N>(threads, tokens, dim, dtype, dtype, grad, x, res, dx, dres);
+  in_parts(threads, tokens, [&](int64_t, int64_t begin, int64_t end) {
+    MixingGradients<N>(dim, dtype, dtype, grad, x, res, dx, dres).tokens(begin, end);
+  });
 }

@@ -3,6 +3,13 @@
 #include <stdint.h>
 #include <string.h>
 
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__)
+#error "These kernels rely on NaN and on exact rounding: build them without fast maths."
+#endif
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
 #ifndef LANES
 #if defined(__AVX512F__)
 #define LANES 16
@@ -39,6 +46,14 @@ INLINE float sum(vec x) {
   memcpy(quads, &x, sizeof x);
   UNROLL for (int i = 1; i < LANES / 4; i++) quads[0] += quads[i];
   return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+}
+
+// Every lane gets the greatest.
+template <class Vector>
+INLINE Vector greatest(Vector x) {
+  auto top = x[0];
+  UNROLL for (int lane = 1; lane < LANES; lane++) top = x[lane] > top ? x[lane] : top;
+  return top - Vector{};
 }
 
 // Adding this rounds a small float to a whole number, ties to even, and leaves that number in the low bits.

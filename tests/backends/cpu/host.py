@@ -1,5 +1,0 @@
-LACKS = {"write_read", "quantized_mm"}
-
-
-def refuses(call):
-    return False
