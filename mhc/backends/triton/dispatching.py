@@ -25,7 +25,8 @@ def dispatch(
     plan: Plan | None = None,
 ) -> tuple[Tensor, Tensor | None, Plan]:
     plan = sort_slots(expert_idx, bins) if plan is None else plan
-    return *scatter(x, quant, expert_idx, bins.start, scale, offset, dequantize, plan), plan
+    rows, scales = scatter(x, quant, expert_idx, bins.start, scale, offset, dequantize, plan)
+    return rows, scales, plan
 
 
 @tuned(lambda dtype, dim, quant: row_tiles(dtype, dim), lambda x, quant, *_: (x.dtype, x.shape[1], quant))

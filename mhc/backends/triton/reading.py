@@ -52,7 +52,7 @@ def write_read(
     mixing: Mixing,
 ) -> tuple[Any, ...]:
     if y is None and last_pre is None:
-        products, squares, written, h = *project(x, weight), None, None
+        (products, squares), written, h = project(x, weight), None, None
     else:
         products, squares, written, h = write_project(x, weight, y, last_post, last_res, last_pre)
     pre, *rest = coefficients(x, bias, mixing, scale, products, squares)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import mhc
+from mhc.backends import clear_used, use_backend
 from mhc.backends.interface import HALF
 from mhc.diagnostics.qualify.cases import CASES, Case, Size
+from mhc.models import Transformer
+from mhc.nn import aux_loss, param_groups, update_balance
 
 CHUNK = 2048  # tokens that the formula takes at once
 STEPS = 20
@@ -73,7 +75,7 @@ def _listed(results: Any) -> list[Tensor]:
 def _backward(outputs: list[Tensor], upstream: list[Tensor]) -> None:
     pairs = [(out, grad.detach()) for out, grad in zip(outputs, upstream, strict=True) if out.requires_grad]
     if pairs:
-        torch.autograd.backward(*map(list, zip(*pairs, strict=True)))
+        torch.autograd.backward([out for out, _ in pairs], [grad for _, grad in pairs])
 
 
 def _gradient(tensor: Tensor) -> Tensor:
@@ -96,11 +98,11 @@ def _row_errors(got: Tensor, want: Tensor) -> Tensor:
 
 def train(size: Size, **options: Any) -> str:
     """The same model and batches on both paths. Each token follows from the one before, so the loss must fall."""
-    model = mhc.models.Transformer(64, size.dim, 2, 4, hidden_dim=size.hidden, **options).to(size.device)
+    model = Transformer(64, size.dim, 2, 4, hidden_dim=size.hidden, **options).to(size.device)
     batches = ((torch.randint(64, (STEPS, size.tokens // 32, 1)) + 5 * torch.arange(33)) % 64).to(size.device)
-    with mhc.use_backend("portable"):
+    with use_backend("portable"):
         expected = _losses(copy.deepcopy(model), batches, size)
-    mhc.backends.clear_used()
+    clear_used()
     losses = _losses(model, batches, size)
     gap = ((losses - expected).abs().max() / expected[0]).item()
     summary = f"loss {losses[0]:.3f} to {losses[-1]:.3f}; portable {expected[-1]:.3f}; largest gap {gap:.1e}"
@@ -111,14 +113,14 @@ def train(size: Size, **options: Any) -> str:
     return summary
 
 
-def _losses(model: mhc.models.Transformer, batches: Tensor, size: Size) -> Tensor:
-    optimizer, losses = torch.optim.AdamW(mhc.param_groups(model, 0.1), lr=0.03 / size.dim), []
+def _losses(model: Transformer, batches: Tensor, size: Size) -> Tensor:
+    optimizer, losses = torch.optim.AdamW(param_groups(model, 0.1), lr=0.03 / size.dim), []
     for batch in batches:
         with torch.autocast(size.device.type, torch.bfloat16, enabled=size.dtype == torch.bfloat16):
             loss = model.loss(batch[:, :-1], batch[:, 1:])
-        (loss + mhc.aux_loss(model)).backward()
+        (loss + aux_loss(model)).backward()
         optimizer.step()
         optimizer.zero_grad()
-        mhc.update_balance(model)
+        update_balance(model)
         losses.append(loss.detach())
     return torch.stack(losses).cpu()

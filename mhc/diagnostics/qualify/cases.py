@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-import mhc
 from mhc import ops, reference
+from mhc.nn import HyperConnection, HyperSequential, MoE, SinglePassSequential
 
 STREAMS, EXPERTS, TOP_K = 4, 8, 4
 
@@ -56,9 +56,9 @@ def sinkhorn(size: Size) -> Case:
 
 
 @torch.no_grad()
-def trained_connection(size: Size, branch: Callable[[Tensor], Tensor]) -> mhc.HyperConnection:
+def trained_connection(size: Size, branch: Callable[[Tensor], Tensor]) -> HyperConnection:
     """With weights that tell the streams apart, which a new connection's do not."""
-    layer = mhc.HyperConnection(size.dim, branch, streams=STREAMS)
+    layer = HyperConnection(size.dim, branch, streams=STREAMS)
     layer.weight.normal_(std=layer.weight.shape[1] ** -0.5)
     layer.bias.normal_()
     layer.scale.uniform_(0.5, 1.0)
@@ -150,8 +150,8 @@ def connections(size: Size, form: str, branch: Callable[[Tensor], Tensor], count
     if form == "HyperConnection":
         return layers[0]
     if form == "SinglePassSequential":
-        return mhc.SinglePassSequential(*layers)
-    return mhc.HyperSequential(*layers, recompute=form == "recomputing")
+        return SinglePassSequential(*layers)
+    return HyperSequential(*layers, recompute=form == "recomputing")
 
 
 def plain_connections(
@@ -179,9 +179,9 @@ def stack(size: Size, form: str) -> Case:
     return Case(lambda x, *_: layer(x), plain_connections(form, torch.tanh), inputs, list(layer.parameters()))
 
 
-def moe_layer(size: Size, quant: str, expert_quant: str) -> tuple[mhc.MoE, list[Tensor]]:
+def moe_layer(size: Size, quant: str, expert_quant: str) -> tuple[MoE, list[Tensor]]:
     """The layer, and the weights of its router and experts."""
-    layer = mhc.MoE(size.dim, size.hidden, EXPERTS, TOP_K, quant=quant, expert_quant=expert_quant)
+    layer = MoE(size.dim, size.hidden, EXPERTS, TOP_K, quant=quant, expert_quant=expert_quant)
     layer.to(size.device, size.dtype)
     return layer, [layer.router.weight, layer.experts.gate_up, layer.experts.down]
 
