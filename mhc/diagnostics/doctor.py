@@ -13,7 +13,7 @@ from types import ModuleType
 import torch
 
 from mhc.backends import choice, portable, selfcheck
-from mhc.backends.interface import OPS, Bins, Call, UnavailableError
+from mhc.backends.interface import MODEL_OPS, OPS, Bins, Call, UnavailableError
 from mhc.files import cache_dir
 
 PACKAGES = ("mhc-moe", "torch", "triton", "torch-npu", "lightning", "hydra-core", "transformers", "liger-kernel")
@@ -93,7 +93,13 @@ def typical_calls(device: torch.device) -> list[Call]:
             )
             call = call._replace(quant="int8") if op in ("dispatch", "quantized_mm") else call
             calls.append(call._replace(bins=Bins(8, 0, 8)) if op == "dispatch" else call)
-    return calls
+    return calls + model_calls(device, 512, 512)
+
+
+def model_calls(device: torch.device, tokens: int, dim: int) -> list[Call]:
+    """The reference model's other ops, which have kernels of ours only on a CPU. Attention's width is one head's."""
+    ops = MODEL_OPS if device.type == "cpu" else ()
+    return [Call(op, device, torch.float32, tokens, 64 if op == "attention" else dim, top_k=4) for op in ops]
 
 
 def diagnose(call: Call) -> Finding:

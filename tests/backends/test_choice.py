@@ -44,7 +44,10 @@ def step():
 
 def test_auto_takes_the_fused_kernels_where_they_apply():
     step()
-    assert used() == dict.fromkeys(OPS, "cpu")
+    branches = mhc.MoE(8, 4, 4, 2, expert_quant="int8"), torch.sin
+    mhc.HyperSequential(*(mhc.HyperConnection(8, branch) for branch in branches))(torch.randn(3, 4, 8))
+    assert set(used().values()) == {"cpu"}
+    assert set(OPS) <= set(used())
     ops.sinkhorn(torch.randn(3, 3).double())
     assert used()["sinkhorn"] == "portable"
 

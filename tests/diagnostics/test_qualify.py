@@ -14,7 +14,7 @@ import torch
 
 from mhc import backends, cli
 from mhc.backends import choice, cpu
-from mhc.backends.interface import UnsupportedError
+from mhc.backends.interface import MODEL_OPS, UnsupportedError
 from mhc.diagnostics import qualify
 from mhc.diagnostics.qualify import Size, Step, Worker, accuracy, perform, speed
 from tests.backends.npu import device as ascend
@@ -58,9 +58,9 @@ def spoil(monkeypatch, function, change, tokens=TINY.tokens):
 def test_a_healthy_device_passes(doctor, monkeypatch):
     ran, clear = {}, backends.clear_used
     monkeypatch.setattr(backends, "clear_used", lambda: ran.update(backends.used()) or clear())
-    status, printed, steps = doctor(*qualify.CASES)
-    assert [step for step in steps if step["status"] != "ok" or not step["back_ends"].startswith("cpu")] == []
-    assert set(cpu.OPS) <= {op for op, name in (ran | backends.used()).items() if name == "cpu"}
+    status, printed, steps = doctor(*qualify.CASES, *MODEL_OPS)
+    assert [step for step in steps if (step["status"], step["back_ends"]) != ("ok", "cpu")] == []
+    assert ran | backends.used() == dict.fromkeys(cpu.OPS, "cpu")
     assert status == 0
     assert f"[ 2/{len(steps)} " in printed
     assert f"torch {torch.__version__.partition('+')[0]}" in printed
@@ -69,7 +69,7 @@ def test_a_healthy_device_passes(doctor, monkeypatch):
 def test_training_and_timings(doctor):
     status, _, steps = doctor("train", "time")
     assert (status, [step["status"] for step in steps]) == (0, ["ok"] * 9)
-    assert all("; portable " in step["text"] and step["back_ends"].startswith("cpu") for step in steps[:2])
+    assert all("; portable " in step["text"] and step["back_ends"] == "cpu" for step in steps[:2])
     assert all("of the bandwidth" in step["text"] and "x ours)" in step["text"] for step in steps[3:])
 
 
@@ -93,6 +93,13 @@ def test_a_wrong_gradient_of_a_weight_fails(doctor, monkeypatch, place, named):
     status, printed, _ = doctor("read_streams")
     assert status == 1
     assert named in printed
+
+
+def test_a_wrong_kernel_of_the_models_fails(doctor, monkeypatch):
+    spoil(monkeypatch, "rms_norm_backward", lambda grads: [1.01 * grad for grad in grads])
+    status, printed, _ = doctor("rms_norm")
+    assert status == 1
+    assert "off the portable path by 1.0e-02" in printed
 
 
 def test_a_kernel_that_auto_drops_fails_though_the_results_are_right(doctor, monkeypatch):

@@ -38,6 +38,8 @@ def sizes(device: torch.device) -> tuple[list[Size], Size]:
 def plan(device: torch.device) -> list[Step]:
     checked, small = sizes(device)
     steps = [Step(f"{name}, {size}", partial(accuracy.check, name, size)) for size in checked for name in CASES]
+    for call in doctor.model_calls(device, min(checked[0].tokens, 1024), checked[0].dim):
+        steps.append(Step(f"{call.op}, {Size(*call[1:5])}", partial(accuracy.check_against_portable, call)))
     models: dict[str, dict[str, Any]] = {
         "": {},
         ", single pass and int8 experts": {"single_pass": True, "expert_quant": "int8", "stream_dtype": small.dtype},

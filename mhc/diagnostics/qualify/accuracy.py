@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mhc.backends import clear_used, use_backend
-from mhc.backends.interface import HALF
+from mhc.backends import choose, clear_used, requested, selfcheck, use_backend
+from mhc.backends.interface import HALF, Call
 from mhc.diagnostics.qualify.cases import CASES, Case, Size
 from mhc.models import Transformer
 from mhc.nn import aux_loss, param_groups, update_balance
@@ -30,6 +30,14 @@ def check(name: str, size: Size) -> str:
     if not error <= limit:
         raise WrongResultError(f"{where} is off by {error:.1e}, and the limit is {limit:.0e}")
     return f"error {error:.0e}, limit {limit:.0e}"
+
+
+def check_against_portable(call: Call) -> str:
+    """For an op that `mhc.reference` does not have."""
+    error, limit = selfcheck.error(choose(requested(), call), selfcheck.trial(call)), selfcheck.tolerance(call)
+    if not error <= limit:
+        raise WrongResultError(f"it is off the portable path by {error:.1e}, and the limit is {limit:.0e}")
+    return f"error {error:.0e} against the portable path, limit {limit:.0e}"
 
 
 def largest_error(case: Case, device: torch.device) -> tuple[float, str]:
