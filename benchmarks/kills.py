@@ -3,7 +3,8 @@
     python benchmarks/kills.py [--kills 20] [--seed 0] [KEY=VALUE ...]
 
 The run saves after every step, so that many kills land in the middle of a write. KEY=VALUE are settings of
-train.py, such as trainer.devices=2 or checkpoint.sharded=true. The exit status is 1 if anything was lost.
+train.py, such as trainer.devices=2 parallel.stages=2 checkpoint.sharded=true checkpoint.background=true.
+The exit status is 1 if anything was lost.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from filelock import FileLock
 from mhc.formats.checkpoint import last_checkpoint, numbered_checkpoints, read_checkpoint
 
 SETTINGS = [
-    *("model.dim=32", "model.layers=1", "model.hidden_dim=32", "data.seq_len=16", "data.batch_size=4"),
+    *("model.dim=32", "model.layers=2", "model.hidden_dim=32", "data.seq_len=16", "data.batch_size=4"),
     *("optim=muon", "checkpoint.every=1", "trainer.val_check_interval=5", "data.val_fraction=0.0005"),
     *("trainer.accelerator=cpu", "trainer.enable_progress_bar=false", "sample.tokens=0", "resume=auto"),
 ]

@@ -33,6 +33,11 @@ health:
 
 parallel:
   experts: 1 # ranks that shard the experts
+  shards: null # ranks that shard all weights and their optimiser state; null is as many as experts
+  stages: 1 # ranks in a pipeline
+  schedule: 1f1b # or interleaved, or zero-bubble
+  stages_per_rank: null # 1 for 1f1b, else 2
+  exchange_chunks: 1 # pieces in which tokens travel, each while the experts compute another
   quantize_all: false # also quantise the return trip and both gradient exchanges
 
 sample: # printed at the end

@@ -30,6 +30,17 @@ def train(args: argparse.Namespace) -> int:
     return main(args.settings)
 
 
+def add_plan(command: AddCommand) -> None:
+    parser = command("plan", "check training settings, and work out each rank's memory, FLOPs and traffic", plan)
+    parser.add_argument("settings", metavar="KEY=VALUE", nargs="*", help="as for mhc train")
+
+
+def plan(args: argparse.Namespace) -> None:
+    from mhc.training.plan import compose_settings, make_plan
+
+    print(make_plan(compose_settings(args.settings)))
+
+
 def add_prepare(command: AddCommand) -> None:
     parser = command("prepare", "tokenise a corpus ahead of training", prepare)
     parser.add_argument("paths", metavar="PATH", nargs="+", help="files, folders or globs, read as one corpus")
@@ -144,7 +155,7 @@ def doctor(args: argparse.Namespace) -> int:
     return 0 if (qualify(args.out) if args.full else examine()) else 1
 
 
-COMMANDS = [add_train, add_prepare, add_generate, add_eval, add_export, add_report, add_doctor]
+COMMANDS = [add_train, add_plan, add_prepare, add_generate, add_eval, add_export, add_report, add_doctor]
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 Result = TypeVar("Result")
 
@@ -117,6 +118,16 @@ def tell_flop_counters(op: Any, flops: Callable[..., int]) -> None:
     for mode in _get_current_dispatch_mode_stack():
         if (registry := getattr(getattr(mode, "counter", None), "flop_registry", None)) is not None:
             registry.setdefault(op, lambda *args, out_val: flops(*args))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass: call this at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def flattened_group(mesh: Any) -> Any:
+    """The process group of all ranks of a `DeviceMesh`, even of one that is a slice of another."""
+    return mesh._flatten().get_group()
 
 
 class ConvertsOwnTensors(nn.Module):

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -131,6 +134,23 @@ def test_the_layers_give_the_same_without_the_shortcuts(monkeypatch):
     assert private.transforming()
     assert not private.only_runs_forward(moe)
     assert all(map(torch.equal, forward_backward(model, x, parameters=model.parameters()), want))
+
+
+def test_after_backward():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x.sin()
+    y.register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad is not None)))
+    y.sum().backward()
+    assert seen == [True]
+
+
+def test_flattened_group():
+    dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=8)
+    try:
+        mesh = init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("a", "b", "c"))
+        assert dist.get_process_group_ranks(private.flattened_group(mesh["b", "c"])) == [4, 5, 6, 7]
+    finally:
+        dist.destroy_process_group()
 
 
 def test_no_other_file_names_a_private_part_of_torch():

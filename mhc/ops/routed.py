@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mhc import private
 from mhc.backends import requested
 from mhc.backends.interface import Bins, Plan, compute_dtype
 from mhc.backends.portable.routing import take, widen
 from mhc.errors import UsageError
-from mhc.ops import checks
+from mhc.ops import checks, deferred
 from mhc.ops.experts import TRAINABLE_QUANTS, Codes, activator, checked_limit, for_products, matmul, multiplier
 from mhc.ops.library import like, op
 from mhc.ops.routing import check_tokens, combiner, dispatcher
@@ -191,8 +192,35 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor 
     if grad is None:
         return (None,) * 12
     frozen = not any(ctx.needs_input_grad[5:7])
+    if deferred.wanted() and not frozen and not private.intercepted([grad]):  # Compiled code cannot put it off.
+        dx, dweights = _backward_without_weights(grad.contiguous(), *ctx.saved_tensors, *ctx.settings)
+        return dx, None, None, None, dweights, *[None] * 7
     dx, dweights, *dexperts = routed_backward_op(grad, *ctx.saved_tensors, frozen, *ctx.settings)
     return dx, None, None, None, dweights, *([None, None] if frozen else dexperts), *[None] * 5
+
+
+def _backward_without_weights(grad: Tensor, *saved: Any) -> tuple[Tensor, Tensor]:
+    """`routed_backward_op`, with the two matmuls for the experts' own gradients put off."""
+    x, *tensors, slots, quant, expert_quant, limit, request = saved
+    codes, scales, expert_idx, weights, gate_up, down, pre, *plan = (
+        t if t is None else t.contiguous() for t in tensors
+    )
+    sorter = _Sorter(request, expert_idx, Bins(len(down), 0, len(down), kept=slots), Plan(*plan))
+    dest, order, counts = plan
+    grad_rows = sorter.rows(grad) if expert_quant == "none" else sorter.codes(grad, expert_quant)
+    dhidden = matmul(request, grad_rows, down, counts, False, expert_quant)
+    row_weights = take(weights.flatten(), order)
+    dpre, hidden, dweights = activator(request, pre, limit).swiglu_backward(dhidden, pre, row_weights, limit)
+    first, second, tokens = multiplier(request, pre, gate_up), multiplier(request, pre, down), _tokens(x, codes, scales)
+    deferred.put_off(
+        tensors[4:6],
+        lambda: (
+            first.grouped_mm_weight(dpre, sorter.rows(tokens, quant), counts).to(gate_up.dtype),
+            second.grouped_mm_weight(sorter.rows(grad), hidden, counts).to(down.dtype),
+        ),
+    )
+    dx = sorter.summed(matmul(request, dpre, gate_up, counts, False, expert_quant), torch.ones_like(weights))
+    return dx, take(dweights, dest).view(weights.shape)
 
 
 routed_op.register_autograd(_backward, setup_context=_save)

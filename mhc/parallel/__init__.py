@@ -1,5 +1,8 @@
-"""Data and expert parallelism on `torch.distributed`."""
+"""Data, expert and pipeline parallelism on `torch.distributed`."""
 
+from mhc.parallel.birth import initialize
+from mhc.parallel.gradients import clip_grad_norm_, no_sync
+from mhc.parallel.pipeline import Pipeline, pipeline_model
 from mhc.parallel.sharding import shard_model
 
-__all__ = ["shard_model"]
+__all__ = ["Pipeline", "clip_grad_norm_", "initialize", "no_sync", "pipeline_model", "shard_model"]

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from mhc import private
@@ -15,18 +14,7 @@ from mhc.nn import HyperConnection, HyperSequential, MoE, Router
 STACKS = (nn.ModuleList, nn.ModuleDict, nn.Sequential, HyperSequential)
 
 
-def shard_blocks(model: nn.Module, mesh: DeviceMesh, ignored: set[nn.Parameter]) -> None:
-    """Apply FSDP to each block, and then to the model, which takes the weights that are in none."""
-    units = [*_blocks(model), model]
-    for unit in units:
-        routers = [module for module in unit.modules() if isinstance(module, Router)]
-        unit.register_forward_hook(partial(_show_outputs, routers))
-        fully_shard(unit, mesh=mesh, ignored_params=ignored)
-        unit.register_forward_hook(_own_output)
-    model.register_forward_hook(_reshard_after_inference)
-
-
-def _blocks(model: nn.Module) -> list[nn.Module]:
+def find_blocks(model: nn.Module) -> list[nn.Module]:
     """The items of every stack of layers that has an MoE or a connection in it, inner ones first."""
     found: dict[nn.Module, None] = {}
     for stack in model.modules():
@@ -51,6 +39,14 @@ def _uses(module: nn.Module) -> Counter[nn.Parameter]:
     return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
 
 
+def make_unit(unit: nn.Module, **options: Any) -> None:
+    """`fully_shard`, between the hooks that show FSDP all of the unit's outputs."""
+    routers = [module for module in unit.modules() if isinstance(module, Router)]
+    unit.register_forward_hook(partial(_show_outputs, routers))
+    fully_shard(unit, **options)
+    unit.register_forward_hook(_own_output)
+
+
 @torch.compiler.disable
 def _show_outputs(routers: list[Router], unit: nn.Module, inputs: Any, output: Any) -> tuple[Any, list[Any]]:
     """FSDP starts a unit's backward from hooks on its outputs. Backward may start from the routers' losses alone."""
@@ -65,9 +61,3 @@ def _own_output(unit: nn.Module, inputs: Any, outputs: tuple[Any, list[Any]]) ->
 def _without_views(output: Any) -> Any:
     """Changing a view in place would drop FSDP's hook on it."""
     return private.map_tensors(lambda out: out.clone() if out.requires_grad and private.is_view(out) else out, output)
-
-
-def _reshard_after_inference(model: Any, inputs: Any, output: Any) -> None:
-    """FSDP keeps the root's weights whole until backward. An optimiser made meanwhile would train those copies."""
-    if not torch.is_grad_enabled():
-        model.reshard()

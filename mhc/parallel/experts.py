@@ -1,5 +1,6 @@
 """Experts that are sharded over ranks. They compute as they would on one device, on this rank's part of each weight."""
 
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -9,13 +10,15 @@ from torch.distributed.tensor import DTensor
 from mhc.nn import Experts, MoE
 from mhc.ops.routed import Received
 from mhc.parallel.exchange import AllToAllDispatcher
-from mhc.parallel.parameters import local
+from mhc.parallel.parameters import ToLocal
 
 
-def shard_experts(layer: MoE, group: dist.ProcessGroup, *, chunks: int = 1, quantize_all: bool = False) -> None:
+def shard_experts(
+    layer: MoE, group: dist.ProcessGroup, to_local: ToLocal, *, chunks: int = 1, quantize_all: bool = False
+) -> None:
     """Send the layer's tokens over `group`. Its experts' weights are by now DTensors split by expert."""
     layer.dispatcher = AllToAllDispatcher(group, layer.router.num_experts, chunks=chunks, quantize_all=quantize_all)
-    layer.experts.register_forward_pre_hook(_show_local_weights)
+    layer.experts.register_forward_pre_hook(partial(_show_local_weights, to_local))
     layer.experts.register_forward_hook(_hide_local_weights, always_call=True)
     if type(layer.experts) is Experts:
         layer.experts.__class__, layer.experts.dispatcher = ShardedExperts, layer.dispatcher
@@ -37,10 +40,10 @@ def _weights(experts: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
     return [(part, name, weight) for part, named in own for name, weight in named if isinstance(weight, DTensor)]
 
 
-def _show_local_weights(experts: nn.Module, inputs: Any) -> None:
+def _show_local_weights(to_local: ToLocal, experts: nn.Module, inputs: Any) -> None:
     """An attribute hides the parameter of its name from the module's code, but not from `parameters()`."""
     for part, name, weight in _weights(experts):
-        vars(part)[name] = local(weight)
+        vars(part)[name] = to_local(weight)
 
 
 def _hide_local_weights(experts: nn.Module, inputs: Any, output: Any) -> None:

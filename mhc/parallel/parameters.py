@@ -1,10 +1,11 @@
-"""Parameters that FSDP does not look after: the experts, and those that it cannot take.
+"""Parameters that FSDP does not look after, or not alone: the experts, and those that it cannot take.
 
-They are DTensors on FSDP's own mesh, so optimisers, `clip_grad_norm_` and checkpoints treat all parameters alike.
+They are DTensors like the rest, so that optimisers and checkpoints treat all parameters alike.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,48 +13,49 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-# The mesh's axes. Neighbouring ranks make up a SHARD group, so tokens cross the fastest links.
-REPLICATE, SHARD = "replicate", "shard"
+from mhc.parallel.gradients import Reducer
+
+ToLocal = Callable[[Any], Tensor]
 
 
-def distribute(weight: nn.Parameter, mesh: DeviceMesh, *, split: bool) -> nn.Parameter:
-    """`weight`, which is equal on all ranks, as a DTensor: whole on each, or split along its first axis."""
+def distribute(weight: Tensor, mesh: DeviceMesh, *, split: bool) -> nn.Parameter:
+    """`weight`, which is equal on all ranks, as a DTensor: whole on each, or split over the mesh's last axis."""
     part = weight.detach()
     if split:
-        part = part.chunk(mesh[SHARD].size())[mesh.get_local_rank(SHARD)]
+        part = part.chunk(mesh.shape[-1])[mesh.get_local_rank(mesh.ndim - 1)]
     part = part.to("meta" if part.is_meta else mesh.device_type, copy=True).contiguous()
-    placements = [Replicate(), Shard(0) if split else Replicate()]
+    placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0) if split else Replicate()]
     return nn.Parameter(DTensor.from_local(part, mesh, placements), weight.requires_grad)
 
 
-def local(weight: Tensor) -> Tensor:
-    """This rank's part of a `distribute`d weight. Its gradient will be that of the mean of all ranks' losses."""
-    assert isinstance(weight, DTensor)
+def replace(model: nn.Module, new: Mapping[Tensor, nn.Parameter]) -> None:
+    """Replace weights wherever they occur, so that tied ones stay tied."""
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if weight in new:
+                setattr(module, name, new[weight])
+
+
+@torch.compiler.disable
+def local(reducer: Reducer, replicas: dist.ProcessGroup | None, senders: int, weight: DTensor) -> Tensor:
+    """This rank's part of a weight. Its gradient will be that of the mean of all ranks' losses.
+
+    replicas: the ranks that hold the same part, unless FSDP averages over them.
+    senders: how many ranks' tokens reach this part, whose gradients it has therefore summed already.
+    """
     part = weight.to_local()
     if part.requires_grad and torch.is_grad_enabled():
-        part.register_hook(partial(_average, weight.device_mesh, weight.placements[1].is_shard()))
+        if senders > 1:
+            part.register_hook(lambda grad: None if grad is None else grad / senders)
+        if replicas is not None and replicas.size() > 1:
+            reducer.watch(weight, replicas)
     return part
 
 
-def _average(mesh: DeviceMesh, split: bool, grad: Tensor | None) -> Tensor | None:
-    if grad is None:
-        return None
-    # An expert has seen its whole SHARD group's tokens, so its gradient is already their sum:
-    # the divisor counts all ranks, not only the replicas.
-    grad = (grad / mesh.size()).contiguous()
-    group = mesh.get_group(REPLICATE) if split else None
-    if dist.get_world_size(group) > 1:
-        dist.all_reduce(grad, group=group)
-    return grad
-
-
-def expose_as_local(module: nn.Module, names: Collection[str]) -> None:
+def expose_as_local(module: nn.Module, names: Collection[str], to_local: ToLocal) -> None:
     """Make these attributes give plain tensors, for the module's own code. `parameters()` still gives the DTensors."""
-    getters = {name: property(partial(_local_attribute, name)) for name in names}
-    module.__class__ = type(type(module).__name__, (type(module),), getters)
 
+    def get(name: str, module: nn.Module) -> Tensor:
+        return to_local(dict(module.named_parameters(recurse=False, remove_duplicate=False))[name])
 
-def _local_attribute(name: str, module: nn.Module) -> Tensor:
-    weight = module._parameters[name]
-    assert weight is not None
-    return local(weight)
+    module.__class__ = type(type(module).__name__, (type(module),), {n: property(partial(get, n)) for n in names})

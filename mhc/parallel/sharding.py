@@ -3,21 +3,26 @@
 import itertools
 import math
 from collections import Counter
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from mhc.errors import UsageError
-from mhc.nn import Experts, MoE
+from mhc.nn import Experts, MoE, set_balance_group
 from mhc.ops import checks
-from mhc.parallel.blocks import shard_blocks
+from mhc.parallel.blocks import find_blocks
 from mhc.parallel.experts import shard_experts
-from mhc.parallel.parameters import REPLICATE, SHARD, distribute, expose_as_local
+from mhc.parallel.gradients import Reducer
+from mhc.parallel.layout import Layout
+from mhc.parallel.mesh import Meshes, expert_shards, given_meshes, world_meshes
+from mhc.parallel.parameters import distribute, expose_as_local, local, replace
+from mhc.parallel.units import apply_fsdp, expert_axis
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -29,43 +34,95 @@ def shard_model(
     device_type: str | None = None,
     quantize_all: bool = False,
     exchange_chunks: int = 1,
+    shards: int | None = None,
+    mesh: DeviceMesh | None = None,
+    expert_mesh: DeviceMesh | None = None,
+    gather_dtype: torch.dtype | None = None,
 ) -> Model:
     """Make `model` train in parallel on all ranks, in place, starting from rank 0's weights. Every rank calls this.
 
     Each rank then feeds it different data, and gets the gradient of the mean of the ranks' losses. Parameters
     become DTensors under the same names, so cast the model before this call and make its optimiser after.
 
-    experts: groups of this many ranks share out each MoE's experts, and shard the other weights with FSDP2.
-        The groups are replicas of each other, so 1 is plain data parallelism.
+    experts: groups of this many ranks split each MoE's experts among them, and exchange tokens.
+    shards: groups of this many ranks shard the weights with FSDP2; by default `experts`. If it is larger, the
+        experts are sharded further. The groups are replicas of each other, so 1 is plain data parallelism.
     device_type: where to train, such as "cuda". By default the accelerator that the model is on, or else the
         one that the process group's back end serves, or else the CPU.
     quantize_all: each layer's `quant` also holds for the return trip and both gradient exchanges.
     exchange_chunks: tokens travel in this many pieces, each while the experts compute another.
+    mesh: your own (replicate, shard) or (shard) in place of all ranks and `shards`, such as one stage's.
+    expert_mesh: its ranks as ([replicate, [shard,]] expert), unless `experts` is 1 or the size of its last axis.
+    gather_dtype: under autocast to this dtype, the blocks' matrices are gathered in it. Connections, routers,
+        vectors and all outside the blocks keep theirs, and gradients are reduced in fp32.
     """
+    checks.whole("exchange_chunks", exchange_chunks)
+    if mesh is None and expert_mesh is None:
+        check_model(model, experts, quantize_all, shards)
+        Layout(dist.get_world_size(), shards=shards, experts=experts).check()
+        meshes = world_meshes(device_type or default_device_type(model), 1, shards or experts, experts)
+    else:
+        meshes = given_meshes(mesh, experts, expert_mesh)
+        if shards not in (None, meshes.dense.shape[-1]):
+            raise UsageError(f"shards={shards}, but mesh's last axis has {meshes.dense.shape[-1]} ranks: leave it out")
+        *outer, experts = meshes.experts.shape if meshes.experts else (1,)
+        check_model(model, experts, quantize_all, math.prod(outer[1:]) * experts, meshes.dense.size())
+    copy_from_first_rank(model, meshes.dense.device_type, meshes.group)
+    lay_out(model, meshes, quantize_all, exchange_chunks, gather_dtype)
+    return model
+
+
+def lay_out(
+    model: Any,
+    meshes: Meshes,
+    quantize_all: bool,
+    exchange_chunks: int,
+    gather_dtype: torch.dtype | None,
+    stay_gathered: bool = False,
+) -> None:
+    """Shard a model, or a stage, that has passed `check_model` and has the same weights on all ranks."""
+    model.gradient_reducer = reducer = Reducer()
+    sparse, blocks = meshes.experts, find_blocks(model)
+    layers = [layer for layer in model.modules() if isinstance(layer, MoE) and sparse is not None]
+    split = {weight for layer in layers for weight in layer.experts.parameters()}
+    whole = _unfit_for_fsdp(model, split)
+    with_fsdp = layers if sparse is not None and sparse.ndim == 3 else []
+    for layer in {model, *blocks}.intersection(with_fsdp):  # A unit has one mesh, and here the experts need it.
+        whole |= set(layer.parameters()) - split
+
+    new = {weight: distribute(weight, meshes.dense, split=False) for weight in whole}
+    for module in model.modules():
+        if names := [n for n, w in module.named_parameters(recurse=False, remove_duplicate=False) if w in whole]:
+            expose_as_local(module, names, partial(local, reducer, meshes.group, 1))
+    if sparse is not None:
+        held_on = sparse[(sparse.mesh_dim_names or ())[-1]] if with_fsdp else sparse
+        new |= {weight: distribute(weight, held_on, split=True) for weight in split}
+        to_local = partial(local, reducer, sparse.get_group(0) if sparse.ndim == 2 else None, sparse.shape[-1])
+        for layer in layers:
+            shard_experts(
+                layer, sparse.get_group(sparse.ndim - 1), to_local, chunks=exchange_chunks, quantize_all=quantize_all
+            )
+    replace(model, new)
+    if meshes.group is not dist.group.WORLD:
+        set_balance_group(model, meshes.group)
+    if meshes.dense.shape[-1] == 1 and not with_fsdp:
+        gather_dtype = None  # Nothing is gathered.
+    apply_fsdp(model, blocks, with_fsdp, meshes.dense, sparse, set(new.values()), gather_dtype, stay_gathered)
+
+
+def check_model(
+    model: nn.Module, experts: int, quantize_all: bool, shards: int | None = None, ranks: int | None = None
+) -> None:
+    """All that can be refused is refused before the model changes, and before any rank waits for another."""
     layers = {
         f"layer {name!r}" if name else "the model": layer
         for name, layer in model.named_modules()
         if isinstance(layer, MoE)
     }
-    checks.whole("exchange_chunks", exchange_chunks)
-    _check(model, layers, experts, quantize_all)
-    shape = (dist.get_world_size() // experts, experts)
-    mesh = init_device_mesh(device_type or _device_type(model), shape, mesh_dim_names=(REPLICATE, SHARD))
-    _copy_from_first_rank(model, mesh.device_type)
-
-    routed = [layer for layer in layers.values() if experts > 1]
-    split = {weight for layer in routed for weight in layer.experts.parameters()}
-    ours = _distribute(model, mesh, split, whole=_unfit_for_fsdp(model, split))
-    for layer in routed:
-        shard_experts(layer, mesh.get_group(SHARD), chunks=exchange_chunks, quantize_all=quantize_all)
-    shard_blocks(model, mesh, ignored=ours)
-    return model
-
-
-def _check(model: nn.Module, layers: dict[str, MoE], experts: int, quantize_all: bool) -> None:
-    """All that can be refused is refused before the model changes, and before any rank waits for another."""
     checks.whole("experts", experts)
     checks.one_of("quantize_all", quantize_all, (True, False))
+    if shards is not None:
+        checks.whole("shards", shards)
     if not (dist.is_available() and dist.is_initialized()):
         raise UsageError(
             "shard_model needs a process group: start with torchrun, and call torch.distributed.init_process_group()"
@@ -74,13 +131,14 @@ def _check(model: nn.Module, layers: dict[str, MoE], experts: int, quantize_all:
         raise UsageError("this model is already sharded: call shard_model once, on the whole model, in place of FSDP")
     if isinstance(model, nn.ModuleList | nn.ModuleDict | nn.parallel.DistributedDataParallel):
         raise UsageError(f"shard_model takes the module whose forward runs the layers, not a {type(model).__name__}")
-    ranks = dist.get_world_size()
+    ranks = ranks or dist.get_world_size()
     common = math.gcd(ranks, *(layer.router.num_experts for layer in layers.values()))
     remedy = "choose from " + ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
     if ranks % experts:
         raise UsageError(f"experts={experts} does not divide the number of ranks, {ranks}: {remedy}")
     if experts > 1 and not layers:
-        raise UsageError(f"experts={experts}, but the model has no mhc.MoE layer to share out: use experts=1")
+        raise UsageError(f"experts={experts}, but the model has no mhc.MoE layer to shard: use experts=1")
+    further = expert_shards(shards or experts, experts) if experts > 1 else 1
     for name, layer in layers.items():
         if layer.router.num_experts % experts:
             raise UsageError(
@@ -88,6 +146,12 @@ def _check(model: nn.Module, layers: dict[str, MoE], experts: int, quantize_all:
             )
         if experts > 1:
             _check_shardable(name, layer)
+        for weight in layer.experts.parameters() if further > 1 else ():
+            if expert_axis(weight.shape, experts, further) is None:
+                raise UsageError(
+                    f"shards={shards} splits each rank's experts {further} ways, which divides no axis of a weight "
+                    f"{list(weight.shape)} in {name}: use shards={experts}"
+                )
         if quantize_all and layer.quant == "none":
             raise UsageError(
                 f"quantize_all extends a layer's quant to every exchange, but {name} has quant='none': "
@@ -110,7 +174,7 @@ def _check_shardable(name: str, layer: MoE) -> None:
             )
 
 
-def _device_type(model: nn.Module) -> str:
+def default_device_type(model: nn.Module) -> str:
     for weight in model.parameters():
         if weight.device.type not in ("cpu", "meta"):
             torch.accelerator.set_device_index(weight.device)  # FSDP works on the current device.
@@ -121,34 +185,19 @@ def _device_type(model: nn.Module) -> str:
 
 
 @torch.no_grad()
-def _copy_from_first_rank(model: nn.Module, device_type: str) -> None:
+def copy_from_first_rank(model: nn.Module, device_type: str, group: dist.ProcessGroup | None) -> None:
     """One tensor at a time, since the whole model may not fit the device."""
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         if not tensor.is_meta:
             values = tensor.detach().to(device_type).contiguous()
-            dist.broadcast(values.view(-1).view(torch.int8), src=0)
+            dist.broadcast(values.view(-1).view(torch.int8), group=group, group_src=0)
             tensor.copy_(values)
 
 
-def _unfit_for_fsdp(model: nn.Module, split: set[nn.Parameter]) -> set[nn.Parameter]:
+def _unfit_for_fsdp(model: nn.Module, split: set[Tensor]) -> set[Tensor]:
     """FSDP takes no scalars, and only one dtype; a bf16 model keeps its connections in fp32."""
     sizes: Counter[torch.dtype] = Counter()
     for weight in model.parameters():
         sizes[weight.dtype] += weight.numel()
     usual = max(sizes, key=sizes.__getitem__, default=None)
     return {weight for weight in model.parameters() if weight.ndim == 0 or weight.dtype != usual} - split
-
-
-def _distribute(
-    model: nn.Module, mesh: DeviceMesh, split: set[nn.Parameter], whole: set[nn.Parameter]
-) -> set[nn.Parameter]:
-    """Replace these weights by DTensors wherever they occur, so that tied ones stay tied. Returns the new ones."""
-    new = {weight: distribute(weight, mesh, split=weight in split) for weight in split | whole}
-    for module in model.modules():
-        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
-        for name, weight in own.items():
-            if weight in new:
-                setattr(module, name, new[weight])
-        if names := [name for name, weight in own.items() if weight in whole]:
-            expose_as_local(module, names)
-    return set(new.values())

@@ -53,6 +53,7 @@ class Checkpoints(Callback):
         # Under torchrun, each rank has named the default run_dir by its own clock.
         self.folder.path, self.start, self.saved_step, self.module.progress = ranks.on_first_rank(self._claim)
         self.first_step = self.module.progress.step
+        self.module.starts_afresh = self.start is None and self.module.config["init_from"] is None
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
         ranks.on_every_rank(lambda: self._restore(trainer))

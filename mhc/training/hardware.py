@@ -94,9 +94,22 @@ def choose_hardware(trainer: dict[str, Any]) -> Hardware:
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise UsageError(f"trainer.devices={devices} does not suit the {name} accelerator: {error}") from error
     hardware = Hardware(name, accelerator, devices, num_nodes, _precision(trainer["precision"], name))
-    if hardware.world_size > 1 and hardware.precision not in ("32-true", "bf16-mixed"):
-        raise UsageError(f"trainer.precision={hardware.precision} runs on one device only: use 32-true or bf16-mixed")
+    _check_precision(hardware.precision, hardware.world_size)
     return hardware
+
+
+def planned_precision(trainer: dict[str, Any], ranks: int) -> str:
+    """The precision on devices that need not be here. Unless the settings name the CPU or MPS, they have bf16."""
+    wanted = trainer["precision"]
+    if wanted == "auto":
+        wanted = "32-true" if trainer["accelerator"] in ("cpu", "mps") else "bf16-mixed"
+    _check_precision(precision := _precision(wanted, "cpu"), ranks)
+    return precision
+
+
+def _check_precision(precision: str, ranks: int) -> None:
+    if ranks > 1 and precision not in ("32-true", "bf16-mixed"):
+        raise UsageError(f"trainer.precision={precision} runs on one device only: use 32-true or bf16-mixed")
 
 
 def _accelerator_name(wanted: str) -> str:

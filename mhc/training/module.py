@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,20 +11,21 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 import mhc
 from mhc.formats.checkpoint import FORMAT_VERSION
+from mhc.parallel import gradients
 from mhc.training import private, ranks
 from mhc.training.blocks import wrap_blocks
 from mhc.training.data import Batch, TextData
+from mhc.training.distribution import PipelinePasses, distribute
 from mhc.training.hardware import seed_device
 from mhc.training.models import build_model
 from mhc.training.nonfinite import find_culprit
 from mhc.training.objective import Objective
 from mhc.training.optim import build_optimizer, build_schedule
-from mhc.training.settings import Config
+from mhc.training.settings import Config, check_layout, model_kind
 from mhc.training.step import Passes
 from mhc.training.validation import validation_losses
 
@@ -73,22 +75,29 @@ class LanguageModel(LightningModule):
         self.result = StepResult()
         self.val_losses: dict[str, float] = {}
         self.finished = False
+        self.starts_afresh = True  # Otherwise its weights will be loaded, and need not be drawn.
 
-    def build(self, data: TextData) -> None:
-        """Call this before `fit`, so that a model that cannot be built or trained leaves no run folder."""
-        config = self.config
-        self.model, self.val_shares = build_model(config, self.model_config), data.val_shares
+    def build(self, data: TextData, world_size: int = 1) -> None:
+        """Call this before `fit`, so that a model that cannot be built or trained leaves no run folder.
+
+        On several ranks, the reference model stays on the meta device until it is sharded.
+        """
+        config, self.val_shares = self.config, data.val_shares
+        self.layout = check_layout(config, 0, world_size)
+        data.shard = (ranks.rank() % self.layout.data_ranks, self.layout.data_ranks)
+        with torch.device("meta") if world_size > 1 and model_kind(config) == "reference" else nullcontext():
+            self.model = build_model(config, self.model_config)
         self.objective = Objective(self.model, data.vocab_size, config["data"]["mask_documents"])
         wrap_blocks(self.model, compile=config["compile"], checkpoint_blocks=config["checkpoint_blocks"])
 
     def configure_model(self) -> None:
         if self.trainer.world_size > 1:
-            from mhc.parallel import shard_model
-
-            shard_model(self.model, device_type=self.device.type, **self.config["parallel"])
+            model = distribute(self.model, self.config, self.device, self.trainer.precision, self.starts_afresh)
+            self.model = self.objective.model = model
             if self.objective.has_loss and not self.objective.reference_loss:  # That one calls the module.
                 register_fsdp_forward_method(self.model, "loss")
-        self.passes = Passes(self.objective, self.config["data"]["micro_batch_size"], self.manual_backward)
+        size = self.layout.micro_batch_size(self.config["data"]["batch_size"], self.config["data"]["micro_batch_size"])
+        self.passes = (PipelinePasses if self.layout.stages > 1 else Passes)(self.objective, size, self.manual_backward)
 
     def configure_optimizers(self) -> Optimizer:
         return build_optimizer(self.model, self.config["optim"])
@@ -118,8 +127,10 @@ class LanguageModel(LightningModule):
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Clip the gradients, or drop them if anything is not finite. fp16's scale is off them by now."""
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-        norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+        if sharded := self.trainer.world_size > 1:
+            norm = gradients.grad_norm(self.model)
+        else:
+            norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
         losses = ranks.total(self._losses)
         loss, with_routers, grad_norm = torch.cat([losses, norm.to(losses)[None]]).tolist()  # The one host sync.
         loss = loss / self.trainer.world_size if math.isfinite(with_routers) else with_routers
@@ -127,6 +138,8 @@ class LanguageModel(LightningModule):
         limit = self.config["trainer"]["gradient_clip_val"]
         if not self.result.finite:
             optimizer.zero_grad()  # An optimiser skips weights with no gradient, decay included.
+        elif limit and grad_norm > limit and sharded:
+            gradients.scale_gradients_(self.model, limit, norm)
         elif limit and grad_norm > limit:
             torch.nn.utils.clip_grads_with_norm_(weights, limit, norm)
 

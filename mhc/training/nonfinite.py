@@ -1,5 +1,7 @@
 """Finding the layer in which a step's numbers first stop being finite."""
 
+import math
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mhc.parallel import Pipeline
 from mhc.training import ranks
 from mhc.training.state import local_part
 
@@ -33,6 +36,8 @@ def find_culprit(model: nn.Module, forward_and_backward: Callable[[], object]) -
     checks += [(f"the gradient of {name}", _finite(weight.grad)) for name, weight in reversed(weights)]
 
     first = next(((order, what) for order, (what, finite) in enumerate(checks) if not finite), None)
+    if first and isinstance(model, Pipeline):  # Each stage has counted only its own values.
+        first = (_place_in_pipeline(first[1]), first[1])  # type: ignore[assignment]
     if found := [finding for finding in ranks.gather(first) if finding]:
         return f"the first non-finite value is in {min(found)[1]}"
     sizes = [
@@ -42,6 +47,13 @@ def find_culprit(model: nn.Module, forward_and_backward: Callable[[], object]) -
     ]
     size, name = max(ranks.gather(max(sizes)))
     return f"every layer's values are finite but their sum is not; the largest gradient, {size:.3g}, is {name}'s"
+
+
+def _place_in_pipeline(what: str) -> tuple[int, float]:
+    """Weights, then forward from the first layer on, then backward from the last."""
+    layer = re.search(r"sublayers\.(\d+)", what)
+    depth = int(layer[1]) if layer else -1 if "embedding" in what else math.inf
+    return (2, -depth) if what.startswith("the gradient") else (not what.startswith("the weight"), depth)
 
 
 def _finite(value: Any) -> bool:

@@ -66,7 +66,7 @@ def hidden_matrices(model: nn.Module) -> list[Tensor]:
 
 def _head(model: Any) -> Tensor | None:
     if isinstance(model, Transformer):
-        return getattr(model.head, "weight", None)
+        return getattr(getattr(model, "head", None), "weight", None)  # Most pipeline stages have no head.
     if hasattr(model, "get_output_embeddings"):
         return getattr(model.get_output_embeddings(), "weight", None)
     sizes = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}

@@ -64,7 +64,7 @@ def train(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     with outliving_the_reader(), ranks_together(hardware) as fail_fast, explained_if_out_of_memory():
         data, model_config = _prepare(config, hardware)
         module = LanguageModel(config, model_config)
-        module.build(data)
+        module.build(data, hardware.world_size)
         if model_kind(config) == "custom":
             _try_forward(module, hardware)
         return _fit(module, data, hardware, loggers, fail_fast, [*configured, *callbacks])

@@ -8,13 +8,16 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from omegaconf import OmegaConf
 
 from mhc.errors import UsageError
 from mhc.formats.architecture import TARGET
 from mhc.models import Transformer
+
+if TYPE_CHECKING:
+    from mhc.parallel.layout import Layout
 
 Config = dict[str, Any]
 
@@ -64,6 +67,11 @@ RULES = {
     "checkpoint.background": FLAG,
     "health.every": whole(0),
     "parallel.experts": whole(1),
+    "parallel.shards": whole(1).or_null(),
+    "parallel.stages": whole(1),
+    "parallel.schedule": NAME,
+    "parallel.stages_per_rank": whole(1).or_null(),
+    "parallel.exchange_chunks": whole(1),
     "parallel.quantize_all": FLAG,
     "sample.prompt": TEXT,
     "sample.tokens": whole(0),
@@ -238,44 +246,26 @@ def _check_model(config: Config) -> None:
         _check_value(f"model.{name}", model[name], MODEL_RULES[name])
 
 
-def check_layout(config: Config, num_experts: int, ranks: int) -> None:
-    """Raise a `UsageError` unless the ranks can shard the experts and the batch evenly."""
-    expert_ranks, batch, micro = (
-        config["parallel"]["experts"],
-        config["data"]["batch_size"],
-        config["data"]["micro_batch_size"],
-    )
-    if ranks % expert_ranks:
-        raise UsageError(
-            f"parallel.experts={expert_ranks} does not divide the number of ranks, {ranks}: "
-            f"set trainer.devices to a multiple of it, or choose from {_divisors(ranks)}"
-        )
-    if num_experts % expert_ranks:
-        raise UsageError(
-            f"parallel.experts={expert_ranks} does not divide model.num_experts={num_experts}: "
-            f"change the experts, or choose from {_divisors(math.gcd(ranks, num_experts))}"
-        )
-    if batch % ranks:
-        raise UsageError(
-            f"{ranks} ranks do not divide data.batch_size={batch}, which counts the sequences of all ranks: "
-            f"make it a multiple of {ranks}"
-        )
-    share = batch // ranks
-    if micro is not None and micro < share and share % micro:
-        raise UsageError(
-            f"data.micro_batch_size={micro} does not divide one rank's share of data.batch_size={batch}, "
-            f"which is {share}: choose from {_divisors(share)}"
-        )
+def check_layout(config: Config, num_experts: int, ranks: int) -> "Layout":
+    """Raise a `UsageError` unless the ranks divide the layers, the experts and the batch evenly."""
+    from mhc.parallel.layout import Layout  # It loads FSDP, for which a typo should not wait.
+
+    degrees = {
+        name: config["parallel"][name] for name in ("stages", "shards", "experts", "schedule", "stages_per_rank")
+    }
+    layout = Layout(ranks, **degrees, prefix="parallel.")
+    reference = model_kind(config) == "reference"
+    if layout.stages > 1 and not reference:
+        raise UsageError("parallel.stages cuts only the reference Transformer into stages: set it to 1")
+    layout.check(config["model"].get("layers", MODEL_DEFAULTS["layers"]) if reference else 0, num_experts)
+    layout.micro_batch_size(config["data"]["batch_size"], config["data"]["micro_batch_size"])
+    return layout
 
 
 def _are_paths(value: Any, or_null: bool = False) -> bool:
     if isinstance(value, list):
         return len(value) > 0 and all(_are_paths(entry, or_null) for entry in value)
     return NAME.accepts(value) or (or_null and value is None)
-
-
-def _divisors(count: int) -> str:
-    return ", ".join(str(divisor) for divisor in range(1, count + 1) if count % divisor == 0)
 
 
 def _check_keys(given: Iterable[str], known: list[str]) -> None:

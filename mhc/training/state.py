@@ -3,9 +3,11 @@
 Optimiser state goes by the name of its weight, so a checkpoint fits any number of ranks.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -13,15 +15,12 @@ from torch.optim import Optimizer
 from mhc.errors import UsageError
 from mhc.formats.checkpoint import Checkpoint, StoredTensor
 from mhc.nn import Router
+from mhc.parallel import Pipeline
+from mhc.parallel.birth import local_slices
+from mhc.parallel.gradients import local_part
 from mhc.training import ranks
 
 Sections = dict[str, dict[str, Tensor]]
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    """What this rank holds of a tensor."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def live_tensors(model: nn.Module, optimizer: Optimizer) -> Sections:
@@ -47,12 +46,21 @@ def first_non_finite(sections: Sections, model: nn.Module) -> str | None:
 
 def gathered(sections: Sections) -> Sections:
     """Whole tensors on rank 0's CPU, and nothing on the others. All ranks call this."""
+    own = {(section, name): tensor for section, tensors in sections.items() for name, tensor in tensors.items()}
+    device, me = next(iter(own.values())).device, ranks.rank()
+    first_holder: dict[tuple[str, str], Any] = {}  # Each pipeline stage has other tensors.
+    for rank, held in enumerate(ranks.gather({key: (tensor.shape, tensor.dtype) for key, tensor in own.items()})):
+        first_holder |= {key: (rank, *kind) for key, kind in held.items() if key not in first_holder}
     whole: Sections = {section: {} for section in sections}
-    for section, tensors in sections.items():
-        for name, tensor in tensors.items():
-            full = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            if ranks.rank() == 0:
-                whole[section][name] = full.cpu()
+    for key, (rank, shape, dtype) in first_holder.items():
+        tensor = own.get(key)
+        full = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if me == 0:
+            if full is None:
+                dist.recv(full := torch.empty(shape, dtype=dtype, device=device), rank)
+            whole[key[0]][key[1]] = full.cpu()
+        elif me == rank and full is not None:
+            dist.send(full.to(device).contiguous(), 0)
     return whole
 
 
@@ -61,7 +69,8 @@ def restore(model: nn.Module, optimizer: Optimizer, checkpoint: Checkpoint) -> N
     """Load weights and optimiser state. Each rank reads only the pieces that it holds."""
     live = model.state_dict()
     shapes = {(name, tuple(tensor.shape)) for name, tensor in live.items()}
-    if odd := shapes ^ {(name, tuple(stored.shape)) for name, stored in checkpoint.state_dict.items()}:
+    stored_shapes = {(name, tuple(stored.shape)) for name, stored in checkpoint.state_dict.items()}
+    if odd := shapes - stored_shapes if isinstance(model, Pipeline) else shapes ^ stored_shapes:
         raise UsageError(f"{checkpoint.path} does not fit this model: they differ in {min(odd)[0]}")
     load_weights(model, checkpoint.state_dict)
 
@@ -69,6 +78,8 @@ def restore(model: nn.Module, optimizer: Optimizer, checkpoint: Checkpoint) -> N
     fused = {weight for group in optimizer.param_groups if group.get("fused") for weight in group["params"]}
     for entry, stored in checkpoint.optimizer.items():
         name, _, key = entry.rpartition("/")
+        if name not in live:  # Another stage has it.
+            continue
         weight = weights[name]
         if key == "step":  # Only fused AdamW counts on the device.
             value = stored.read().to(weight.device if weight in fused else "cpu")
@@ -86,9 +97,5 @@ def load_weights(model: nn.Module, weights: Mapping[str, StoredTensor]) -> None:
 
 def _fill(tensor: Tensor, stored: StoredTensor) -> Tensor:
     part = local_part(tensor)
-    part.copy_(stored.read(_offsets(tensor), part.shape))
+    part.copy_(stored.read([where.start for where in local_slices(tensor)], part.shape))
     return tensor
-
-
-def _offsets(tensor: Tensor) -> Sequence[int]:
-    return tensor.__create_chunk_list__()[0].offsets if isinstance(tensor, DTensor) else [0] * tensor.ndim

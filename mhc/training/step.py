@@ -1,6 +1,7 @@
 """One batch through the model, micro-batch by micro-batch."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 import mhc
 from mhc.data.batches import IGNORE_INDEX
 from mhc.nn import Router
+from mhc.parallel import no_sync
 from mhc.training.data import Batch
 from mhc.training.objective import Objective
 
@@ -26,12 +28,13 @@ class Passes:
     def train(self, batch: Batch) -> Tensor:
         """Accumulate the gradient of the batch's mean loss. Returns [2]: that loss alone, and with the routers'."""
         micro_batches, losses = list(self._split(batch)), []
-        for micro_batch in micro_batches:
+        for index, micro_batch in enumerate(micro_batches, 1):
             loss, balance = self.objective.training_loss(*micro_batch)
             total = loss if balance is None else loss + balance
             if self.routers:
                 total = total + mhc.aux_loss(self.routers)
-            with torch.autocast(loss.device.type, enabled=False):
+            reduced_later = no_sync(self.objective.model) if index < len(micro_batches) else nullcontext()
+            with torch.autocast(loss.device.type, enabled=False), reduced_later:
                 self.backward(total / len(micro_batches) if len(micro_batches) > 1 else total)
             losses += [loss.detach(), total.detach()]
         return _widened(torch.stack(losses)).view(-1, 2).mean(0)

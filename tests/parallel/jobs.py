@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import mhc
 from benchmarks import exchange
 from examples import expert_parallel
+from mhc.diagnostics import HealthMonitor
 from mhc.errors import UsageError
 from mhc.ops import chain
 from mhc.parallel import shard_model
@@ -107,6 +108,27 @@ def balance(options, micro_batches=1):
     return {"gradient": whole(layer.router.weight.grad), "bias": layer.router.bias}
 
 
+class TanhExperts(nn.Module):
+    """A user's own experts."""
+
+    def __init__(self, dim, num_experts):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(num_experts, dim, dim) / dim**0.5)
+        self.bias = nn.Parameter(torch.randn(num_experts, dim))
+
+    def forward(self, rows, counts):
+        parts = zip(rows.split(counts.tolist()), self.weight, self.bias, strict=True)
+        return torch.cat([F.linear(*part).tanh() for part in parts])
+
+
+def health():
+    layer = sharded(LayerCase({"quant": "int8", "expert_quant": "int8"}).layer())
+    monitor = HealthMonitor(layer)
+    with monitor.watch():
+        layer(my_share(torch.randn(8, 6, DIM)))
+    return {name: torch.as_tensor(value) for name, value in monitor.read().experts["model"].items()}
+
+
 @dataclass
 class LayerCase:
     """One MoE layer, and inputs that differ from rank to rank in content and in length."""
@@ -114,6 +136,8 @@ class LayerCase:
     moe: dict = field(default_factory=dict)
     dtype: torch.dtype = torch.float32
     quantize_all: bool = False
+    chunks: int = 1
+    checkpointed: bool = False
     autocast: bool = False
     masked: bool = False
     frozen: bool = False
@@ -137,12 +161,13 @@ class LayerCase:
             mask = (torch.arange(len(x)) % 3 > 0) & (rank != 1)
             x[~mask] = torch.nan
         with torch.autocast("cpu", enabled=self.autocast):
-            out = layer(x.requires_grad_(), mask)
+            call = partial(checkpoint, layer, use_reentrant=False) if self.checkpointed else layer
+            out = call(x.requires_grad_(), mask)
         ((out * upstream).sum() + mhc.aux_loss(layer)).backward()
         return {"out": out.detach(), "dx": x.grad}
 
     def on_ranks(self):
-        layer = sharded(self.layer(), quantize_all=self.quantize_all)
+        layer = sharded(self.layer(), quantize_all=self.quantize_all, exchange_chunks=self.chunks)
         return self.run(layer, dist.get_rank()) | gradients(layer)
 
     def in_one_process(self, ranks, layer=None):

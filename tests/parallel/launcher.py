@@ -1,6 +1,5 @@
 """The one way in which these tests start ranks: a launch runs many jobs, and each test reads one job's results."""
 
-import functools
 import gc
 import multiprocessing
 import os
@@ -14,8 +13,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-
-from mhc.parallel import sharding
 
 JOB_SECONDS = 180  # A job that takes longer hangs. The first may have to build kernels.
 
@@ -41,7 +38,7 @@ class Launch:
 def launch(ranks, jobs, folder):
     """Call each of `jobs`, name -> function, on `ranks` gloo ranks, until one raises or hangs."""
     context = multiprocessing.get_context("forkserver")  # It imports torch once for all ranks of all launches.
-    context.set_forkserver_preload(["mhc.parallel", "torch._dynamo", "pytest"])
+    context.set_forkserver_preload(["mhc.parallel", "torch._dynamo", "torch.distributed.pipelining", "pytest"])
     processes = [context.Process(target=_run, args=(rank, ranks, jobs, folder)) for rank in range(ranks)]
     try:
         for process in processes:
@@ -65,8 +62,6 @@ def _run(rank, ranks, jobs, folder):
     torch.set_num_threads(1)
     gc.freeze()  # A collection would copy every page shared with the fork server.
     os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    # Each new mesh would add process groups, and every idle gloo group polls in a thread of its own.
-    sharding.init_device_mesh = functools.cache(sharding.init_device_mesh)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
     for index, (name, job) in enumerate(jobs.items()):
         try:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mhc.parallel.sharding import _device_type
+from mhc.parallel.sharding import default_device_type
 
 
 @pytest.mark.parametrize(
@@ -22,4 +22,4 @@ def test_a_model_goes_to_the_device_that_the_process_group_serves(
 ):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: accelerator and torch.device(accelerator))
     monkeypatch.setattr(torch.distributed, "get_backend_config", lambda: backends)
-    assert _device_type(torch.nn.Linear(2, 2, device=built_on)) == expected
+    assert default_device_type(torch.nn.Linear(2, 2, device=built_on)) == expected

@@ -36,11 +36,19 @@ LAYERS = {
     "masked": LayerCase({"quant": "int8"}, masked=True),
     "frozen experts": LayerCase(frozen=True),
     "all to rank 0, and none from rank 1": LayerCase({"top_k": 2}, all_to_rank_0=True, tokens=(6, 0, 3, 0)),
+    "chunks": LayerCase({"quant": "int8", "shared_experts": 1}, chunks=3, tokens=(10, 0, 2, 7)),
+    "chunks, checkpointed": LayerCase({"shared_experts": 1}, chunks=3, checkpointed=True),
+    "own experts": LayerCase({"quant": "int8", "experts": jobs.TanhExperts}, chunks=2),
+    "int8 matmuls": LayerCase({"quant": "int8", "expert_quant": "int8"}),
+    "fp8 matmuls": LayerCase({"expert_quant": "fp8"}, chunks=2),
     "no tokens anywhere": LayerCase({"quant": "int8"}, quantize_all=True, tokens=(0, 0, 0, 0)),
 }
 HALF = {"bf16": LayerCase(dtype=torch.bfloat16), "autocast": LayerCase({"quant": "int8"}, autocast=True)}
 # In fp64, where no value lies close enough to a tie for the formula to round it the other way.
-EVERYWHERE = {quant: LayerCase({"quant": quant}, torch.float64, quantize_all=True) for quant in ("int8", "fp8")}
+EVERYWHERE = {
+    quant: LayerCase({"quant": quant}, torch.float64, quantize_all=True, chunks=chunks)
+    for quant, chunks in (("int8", 3), ("fp8", 1))
+}
 
 
 def jobs_for(ranks):
@@ -58,6 +66,7 @@ def jobs_for(ranks):
             "ddp": jobs.one_expert_each_under_ddp,
             "clip": jobs.clip_known_norms,
             "bias": partial(jobs.move_bias, [(6, 2), (0, 8)]),
+            "health": jobs.health,
             "nan": jobs.one_nan,
             "own bf16 model": partial(jobs.own_model, dtype=torch.bfloat16),
             "aux alone": partial(jobs.own_model, aux_alone=True),
@@ -135,6 +144,13 @@ class TestLayer:
         layer.experts = QuantizedEverywhere(layer.experts, ranks)
         for result, expected in zip(on(ranks)[f"{quant} everywhere"], case.in_one_process(ranks, layer), strict=True):
             assert_same(result, expected, tolerance=1e-10, floor=0)
+
+
+def test_health_metrics_are_those_of_one_process(on):
+    expected = jobs.health()
+    assert expected["down_quant_error"] > 0
+    for result in on(2)["health"]:
+        assert_same(result, expected, tolerance=1e-3)
 
 
 def test_a_nan_reaches_no_other_token(on):

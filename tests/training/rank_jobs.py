@@ -26,6 +26,7 @@ PARITY = {
     "trainer__limit_val_batches": 1,
 }
 EXPERT_RANKS = {2: (1, 2), 4: (2, 4)}
+SECOND_STEP = "checkpoints/step-00000002.ckpt"
 QUICK = {"optim": "muon", "trainer__max_steps": 3}
 
 
@@ -33,8 +34,9 @@ class Skew(Callback):
     """The first MoE sends every token to experts 0 and 1, which leaves some ranks' experts idle."""
 
     def on_train_start(self, trainer, module):
-        if trainer.global_step == 0:
-            module.model.sublayers[1].branch.moe.router.bias[:2] += 5
+        bias = dict(module.model.named_buffers()).get("sublayers.1.branch.moe.router.bias")  # One stage has it.
+        if trainer.global_step == 0 and bias is not None:
+            bias[:2] += 5
 
 
 def poison(module):
@@ -56,9 +58,27 @@ def run_all(folder, ranks):
     if ranks == 4:
         for name, start in json.loads((folder / "starts.json").read_text()).items():
             job(name, optim="muon", resume=start, parallel__experts=4, **parity)
+        job("stages", Skew(), optim="muon", parallel__stages=2, **parity)
+        job("shards", Skew(), optim="adamw", parallel__shards=4, **parity)
         return stops
 
     job("sharded", Skew(), optim="muon", checkpoint__sharded=True, **parity)
+    stages = {"optim": "muon", "parallel__stages": 2, "parallel__experts": 1} | parity
+    job("stages", Skew(), checkpoint__sharded=True, sample__tokens=3, **stages)
+    job(
+        "stages-from-experts",
+        resume=folder / "sharded" / SECOND_STEP,
+        parallel__schedule="zero-bubble",
+        parallel__stages_per_rank=1,
+        checkpoint_blocks=True,
+        **stages,
+    )
+    job("experts-from-stages", optim="muon", resume=folder / "stages" / SECOND_STEP, **parity)
+    job(
+        "initialized",
+        init_from=folder / "stages",
+        **stages | {"optim__lr": 0.0, "optim__adamw_lr": 0.0, "trainer__max_steps": 1},
+    )
     job("unbroken", **QUICK)
     job("resumed", During([1], terminate, rank=1), checkpoint__sharded=True, checkpoint__background=True, **QUICK)
     job("resumed", resume="auto", **QUICK)

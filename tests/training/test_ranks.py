@@ -96,7 +96,18 @@ def test_two_ranks_train_as_one_process(two, alone, optim, experts):
     assert_same_training(two / f"{optim}-{experts}", alone(optim))
 
 
-@pytest.mark.parametrize("name", ["muon-2", "sharded"])
+@pytest.mark.parametrize("name", ["stages", "stages-from-experts", "experts-from-stages"])
+def test_stages_train_as_one_process_and_share_checkpoints_with_other_layouts(two, alone, name):
+    assert_same_training(two / name, alone("muon"))
+    assert jobs.summary(two / name)["parameters"] == jobs.summary(alone("muon"))["parameters"]
+
+
+def test_stages_start_from_another_run_s_weights(two):
+    ours, theirs = (dict(mhc.load_model(two / name).named_parameters()) for name in ("initialized", "stages"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["muon-2", "sharded", "stages"])
 def test_a_checkpoint_of_two_ranks_resumes_on_one(two, alone, tmp_path, name):
     jobs.job(tmp_path / "run", optim="muon", resume=two / name / "checkpoints/step-00000002.ckpt", **PARITY)
     assert column(tmp_path / "run", "step") == [3]
@@ -142,9 +153,9 @@ def test_four_ranks_train_as_one_process_and_resume_from_two(two, alone, tmp_pat
     starts = {f"from-{name}": str(two / name / "checkpoints/step-00000002.ckpt") for name in ("muon-1", "sharded")}
     (tmp_path / "starts.json").write_text(json.dumps(starts))
     torchrun(tmp_path, 4)
-    for name in ("adamw-2", "adamw-4", "muon-2", "muon-4", *starts):
+    for name in ("adamw-2", "adamw-4", "muon-2", "muon-4", "stages", "shards", *starts):
         assert jobs.summary(tmp_path / name)["ranks"] == 4
-        assert_same_training(tmp_path / name, alone("adamw" if "adamw" in name else "muon"))
+        assert_same_training(tmp_path / name, alone("adamw" if name in ("adamw-2", "adamw-4", "shards") else "muon"))
 
 
 def wait_for_a_checkpoint(run):
@@ -230,8 +241,9 @@ def test_two_nodes_on_one_machine_train_as_two_ranks(two, tmp_path):
 
 
 @pytest.mark.slow
-def test_kills_of_a_sharded_run_lose_nothing(tmp_path):
-    extra = [f"data.path={jobs.corpus(tmp_path)}", "checkpoint.sharded=true", *TWO_DEVICES]
+@pytest.mark.parametrize("layout", [["parallel.experts=2"], ["parallel.stages=2", "checkpoint.background=true"]])
+def test_kills_of_a_sharded_run_lose_nothing(tmp_path, layout):
+    extra = [f"data.path={jobs.corpus(tmp_path)}", "checkpoint.sharded=true", "trainer.devices=2", *layout]
     outcome = kills.survive(tmp_path, 2, seed=0, extra=extra)
     assert outcome.kills >= 1
     assert outcome.losses == []

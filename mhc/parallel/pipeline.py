@@ -1,0 +1,212 @@
+"""Training a `Transformer` whose layers lie on several ranks, with the schedules of `torch.distributed.pipelining`."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mhc.errors import UsageError
+from mhc.models import KVCache, Transformer
+from mhc.ops import checks, deferred
+from mhc.parallel import sharding
+from mhc.parallel.gradients import local_part
+from mhc.parallel.layout import Layout
+from mhc.parallel.mesh import Meshes, world_meshes
+from mhc.parallel.stages import Stage
+
+SCHEDULES = {"1f1b": "1F1B", "interleaved": "Interleaved1F1B", "zero-bubble": "InterleavedZeroBubble"}
+
+
+def pipeline_model(
+    model: Transformer,
+    stages: int,
+    experts: int = 1,
+    *,
+    shards: int | None = None,
+    schedule: str = "1f1b",
+    stages_per_rank: int | None = None,
+    device_type: str | None = None,
+    quantize_all: bool = False,
+    exchange_chunks: int = 1,
+    gather_dtype: torch.dtype | None = None,
+) -> "Pipeline":
+    """This rank's part of `model`, in pipelines of `stages` ranks. Every rank calls this, and then drops `model`.
+
+    schedule: "1f1b", "interleaved" or "zero-bubble".
+    stages_per_rank: a rank holds this many separate runs of layers. It is 1 for 1f1b, and otherwise 2 by default.
+    The rest is as in `shard_model`, among the ranks that hold the same layers.
+    """
+    checks.whole("stages", stages, 2)
+    checks.whole("exchange_chunks", exchange_chunks)
+    if not isinstance(model, Transformer):
+        raise UsageError(f"only mhc.models.Transformer can be cut into stages, not a {type(model).__name__}")
+    sharding.check_model(model, experts, quantize_all, shards)
+    layout = Layout(dist.get_world_size(), stages, shards, experts, schedule, stages_per_rank)
+    layout.check(layers=model.config["layers"], num_experts=model.config["num_experts"])
+    meshes = world_meshes(device_type or sharding.default_device_type(model), stages, layout.shard_ranks, experts)
+    assert meshes.stages is not None
+    sharding.copy_from_first_rank(model, meshes.dense.device_type, None)
+    own = [Stage(model, index, layout.stage_count) for index in range(meshes.stages.rank(), layout.stage_count, stages)]
+    for stage in own:
+        # Gathering the weights again for each micro-batch would cost more than a stage's few layers take.
+        sharding.lay_out(stage, meshes, quantize_all, exchange_chunks, gather_dtype, stay_gathered=True)
+    return Pipeline(own, meshes, layout)
+
+
+class Pipeline(Transformer):
+    """One rank's stages, with its weights under the names that they have in the whole model.
+
+    The ranks of a pipeline call each method together, on the same batch. `forward_backward` trains; a call, `loss`
+    and `generate` work without gradients, and give every rank the result.
+
+    Attributes:
+        data_rank: Which of the `data_ranks` pipelines this is. Each takes different data.
+    """
+
+    def __init__(self, stages: Sequence[Stage], meshes: Meshes, layout: Layout) -> None:
+        nn.Module.__init__(self)
+        assert meshes.stages is not None
+        self.stages, self.layout, self.group = tuple(stages), layout, meshes.stages
+        self.config, self.data_rank, self.data_ranks = stages[0].config, meshes.group.rank(), layout.data_ranks
+        self._schedules: dict[tuple[int, ...], Any] = {}
+        for stage in stages:
+            for name, part in stage.named_children():
+                if name == "sublayers":
+                    if stage is stages[0]:
+                        self.add_module(name, nn.ModuleList())
+                    for position, sublayer in zip(stage.positions, part, strict=True):  # type: ignore[call-overload]
+                        self.sublayers.add_module(str(position), sublayer)
+                else:
+                    self.add_module(name, part)
+
+    @property
+    def tied_weights(self) -> list[Tensor]:
+        """Those of which the first stage and the last each have a copy."""
+        return (
+            list(self.embedding.parameters()) if self.config["tie_embeddings"] and "embedding" in self._modules else []
+        )
+
+    def train(self, mode: bool = True) -> Self:
+        for stage in self.stages:
+            stage.train(mode)
+        return super().train(mode)
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
+        for stage in self.stages:  # FSDP must see it.
+            stage.to_empty(device=device, recurse=recurse)
+        return self
+
+    def reset_parameters(self) -> None:
+        raise UsageError("a pipeline's stages must draw their weights as one model: use mhc.parallel.initialize")
+
+    def forward_backward(
+        self, ids: Tensor, targets: Tensor, micro_batches: int, *, document_ids: Tensor | None = None
+    ) -> Tensor:
+        """Compute the gradient of the micro-batches' mean loss, routers' included. Call it once per optimiser step.
+
+        Returns [2] on every rank: this pipeline's cross-entropy, and its router losses.
+        """
+        self.layout.check_micro_batches(len(ids), micro_batches)
+        if any(weight.grad is not None for weight in self.tied_weights):
+            raise UsageError("a tied embedding's gradient cannot accumulate over calls: call zero_grad, or pass it all")
+        schedule = self._schedule(micro_batches, len(ids) // micro_batches, ids.shape[1], ids.device)
+        inputs = {"ids": ids, "targets": targets} | ({} if document_ids is None else {"document_ids": document_ids})
+        self._follow_autocast(ids.device)
+        reducers = [stage.gradient_reducer for stage in self.stages]
+        with ExitStack() as stack:
+            stack.enter_context(torch.autocast(ids.device.type, enabled=False))
+            if self.layout.schedule == "zero-bubble":
+                stack.enter_context(deferred.weight_gradients())
+            for reducer in reducers:
+                reducer.enabled = False
+                stack.callback(setattr, reducer, "enabled", True)
+            losses = schedule.step(*([ids] if self.stages[0].first else []), target=targets, **inputs)
+        for reducer in reducers:
+            reducer.finish()
+        self._sum_tied_gradients()
+        if losses is None:
+            losses = torch.empty(2, dtype=self.stages[0].loss_dtype, device=ids.device)
+        else:
+            losses = losses.detach().view(-1, 2).mean(0)
+        dist.broadcast(losses, group=self.group, group_src=self.group.size() - 1)
+        return losses
+
+    def forward(
+        self,
+        ids: Tensor,
+        cache: KVCache | None = None,
+        *,
+        mask: Tensor | None = None,
+        document_ids: Tensor | None = None,
+        targets: Tensor | None = None,
+    ) -> Tensor:
+        """As the `Transformer`'s, one stage after another."""
+        if torch.is_grad_enabled():
+            raise UsageError("a call has no gradient across stages: use torch.no_grad(), or train by forward_backward")
+        self._follow_autocast(ids.device)
+        own, any_stage = {stage.index: stage for stage in self.stages}, self.stages[0]
+        carried: Any = ()
+        for index in range(self.layout.stage_count):
+            if index in own:
+                carried = own[index](
+                    *carried, ids=ids, cache=cache, mask=mask, document_ids=document_ids, targets=targets
+                )
+                carried = (carried.contiguous(),) if own[index].last else carried
+            elif index < self.layout.stage_count - 1:
+                carried = any_stage.carried(*ids.shape, ids.device)  # type: ignore[call-arg]
+            else:
+                shape = (*ids.shape, self.config["vocab_size"]) if targets is None else (2,)
+                carried = (torch.empty(shape, dtype=any_stage.loss_dtype, device=ids.device),)
+            for tensor in carried:
+                dist.broadcast(tensor, group=self.group, group_src=index % self.group.size())
+        if cache is not None:
+            cache.length += ids.shape[1]
+        return carried[0] if targets is None else carried[0][0]
+
+    def _follow_autocast(self, device: torch.device) -> None:
+        for stage in self.stages:
+            stage.autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+    def _schedule(self, micro_batches: int, batch: int, length: int, device: torch.device) -> Any:
+        """With every shape given, torch makes no trial pass, which the routers would count."""
+        from torch.distributed import pipelining  # Slow to load.
+
+        key = (micro_batches, batch, length)
+        if key not in self._schedules:
+            dist.all_reduce(torch.zeros(1, device=device), group=self.group)  # NCCL needs all ranks in its first call.
+            carried = tuple(tensor.requires_grad_() for tensor in self.stages[0].carried(batch, length, "meta"))
+            ids, losses = torch.empty(batch, length, dtype=torch.int64, device="meta"), carried[1].new_empty(2)
+            stages = [
+                pipelining.PipelineStage(
+                    stage,
+                    stage.index,
+                    self.layout.stage_count,
+                    device,
+                    (ids,) if stage.first else carried,
+                    (losses.requires_grad_(),) if stage.last else carried,
+                    group=self.group,
+                    # torch would split a backward by running each fused op's twice, token exchange and all.
+                    dw_builder=deferred.take if self.layout.schedule == "zero-bubble" else None,
+                )
+                for stage in self.stages
+            ]
+            self._schedules.clear()  # A schedule keeps a buffer for each micro-batch.
+            self._schedules[key] = getattr(pipelining, f"Schedule{SCHEDULES[self.layout.schedule]}")(
+                stages[0] if self.layout.schedule == "1f1b" else stages,
+                micro_batches,
+                loss_fn=lambda losses, _: losses.sum() / micro_batches,
+                scale_grads=False,
+            )
+        return self._schedules[key]
+
+    def _sum_tied_gradients(self) -> None:
+        for weight in self.tied_weights:
+            if weight.grad is not None and (ours := local_part(weight.grad)).numel():
+                theirs, peer = torch.empty_like(ours), self.group.size() - 1 - self.group.rank()
+                swap = [(dist.isend, ours), (dist.irecv, theirs)]
+                for work in dist.batch_isend_irecv([dist.P2POp(*op, group=self.group, group_peer=peer) for op in swap]):
+                    work.wait()
+                ours += theirs

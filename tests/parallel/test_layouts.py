@@ -1,0 +1,177 @@
+"""Every layout of replicas, shards, experts and stages against one process. Each model is born sharded."""
+
+import functools
+import signal
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+import mhc
+from mhc.errors import UsageError
+from mhc.parallel.layout import Layout
+from tests.parallel import jobs, layouts
+from tests.parallel.launcher import launch
+from tests.parallel.layouts import RICH, Case
+from tests.parallel.test_ranks import assert_same
+
+PLAIN = {"num_experts": 6}  # Three experts a rank, which FSDP must then split within each.
+QUICK = {
+    (2, "interleaved"): Case(stages=2, schedule="interleaved", options=RICH | {"single_pass": True}),
+    (2, "residual stages"): Case(stages=2, options={"connection": "residual"}),
+    (4, "experts under shards"): Case(shards=4, experts=2),
+    (4, "zero-bubble with experts"): Case(stages=2, shards=2, experts=2, schedule="zero-bubble", chunks=2),
+}
+SLOW = {
+    **{
+        (ranks, f"{stages} stages, {shards} shards, {experts} experts"): Case(stages, shards, experts)
+        for ranks in (2, 4)
+        for stages in (1, 2, 4)
+        for shards in (1, 2, 4)
+        for experts in (1, 2, 4)
+        if ranks >= stages * max(shards, experts)
+    },
+    (3, "replicas"): Case(),
+    (3, "shards"): Case(shards=3),
+    (3, "experts"): Case(shards=3, experts=3, options=PLAIN),
+    (4, "experts split within"): Case(shards=4, experts=2, options=PLAIN),
+    (4, "interleaved with experts"): Case(stages=2, shards=2, experts=2, schedule="interleaved"),
+    (4, "zero-bubble with shards"): Case(stages=2, shards=2, schedule="zero-bubble", checkpointed=True),
+    (4, "zero-bubble with replicas"): Case(stages=2, schedule="zero-bubble", stages_per_rank=1),
+    (4, "zero-bubble, checkpointed"): Case(2, 2, 2, "zero-bubble", checkpointed=True),
+    (8, "replicas of stages"): Case(stages=2, shards=2, experts=2),
+    (8, "everything"): Case(stages=2, shards=4, experts=2, schedule="zero-bubble"),
+}
+BF16 = Case(shards=4, experts=2, autocast=True, gather_dtype=torch.bfloat16)
+BF16_STAGES = replace(BF16, stages=2, shards=2)
+
+
+def jobs_for(ranks, slow):
+    work = {name: case.train for (size, name), case in (SLOW if slow else QUICK).items() if size == ranks}
+    if ranks == 4 and not slow:
+        work |= {
+            "bf16": partial(layouts.with_and_without_gather_dtype, BF16),
+            "bf16 stages": partial(layouts.with_and_without_gather_dtype, BF16_STAGES),
+            "dtypes": partial(layouts.gathered_dtypes, BF16),
+            "collectives": partial(layouts.collectives, Case(shards=2, experts=2)),
+            "put off": partial(layouts.order_of_work, QUICK[4, "zero-bubble with experts"]),
+            "own meshes": layouts.on_own_meshes,
+        }
+    return work if slow else work | {"death": partial(layouts.a_stage_dies, {2: 0, 4: 3}[ranks])}
+
+
+@pytest.fixture(scope="module")
+def on(tmp_path_factory):
+    return functools.cache(lambda ranks, slow=False: launch(ranks, jobs_for(ranks, slow), tmp_path_factory.mktemp("r")))
+
+
+_alone = {}
+
+
+def alone(case):
+    if (key := repr(case.options)) not in _alone:
+        _alone[key] = case.train()
+    return _alone[key]
+
+
+def joined(results, key, like):
+    """The stages' tensors as one model's. Ranks that hold the same one agree to the bit."""
+    whole = {}
+    for result in results:
+        for name, tensor in result[key].items():
+            assert torch.equal(whole.setdefault(name, tensor), tensor), name
+    assert whole.keys() == like.keys()
+    return {name: whole[name] for name in like}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "name", "slow"),
+    [*((*key, False) for key in QUICK), *(pytest.param(*key, True, marks=pytest.mark.slow) for key in SLOW)],
+)
+def test_a_layout_trains_as_one_process(on, ranks, name, slow):
+    case = (SLOW if slow else QUICK)[ranks, name]
+    results, expected = on(ranks, slow)[name] if slow else on(ranks)[name], alone(case)
+    assert_same(joined(results, "start", expected["start"]), expected["start"], tolerance=0, floor=0)
+    assert_same(joined(results, "gradients", expected["gradients"]), expected["gradients"])
+    assert_same(joined(results, "state", expected["state"]), expected["state"], tolerance=0, floor=1e-5)
+    assert min(expected["norms"]) > 0.5  # So every step was clipped.
+    assert any(tensor.any() for key, tensor in expected["state"].items() if key.endswith("router.bias"))
+    for result in results:
+        torch.testing.assert_close(result["norms"], expected["norms"], rtol=1e-5, atol=0)
+        torch.testing.assert_close(result["loss"], expected["loss"], rtol=1e-5, atol=0)
+        assert torch.equal(result["sample"], expected["sample"])
+
+
+def test_shards_beyond_the_experts_leave_no_weight_twice(on):
+    held = [result["held"] for result in on(4)["experts under shards"]]
+    assert sum(held) == alone(QUICK[4, "experts under shards"])["held"]
+    assert max(held) < 1.1 * sum(held) / 4
+
+
+@pytest.mark.parametrize("name", ["bf16", "bf16 stages"])
+def test_gathering_in_bf16_gives_autocast_s_gradients(on, name):
+    for narrow, wide in on(4)[name]:
+        assert_same(narrow, wide, tolerance=1e-2)
+
+
+def test_only_the_matrices_of_branches_are_gathered_in_bf16(on):
+    dtypes = on(4)["dtypes"][0]
+    narrow = {name for name, dtype in dtypes.items() if dtype == "torch.bfloat16"}
+    assert narrow == {f"branch.moe.{part}.{name}" for part in ("experts", "shared") for name in ("gate_up", "down")}
+    assert {"weight", "bias", "scale", "branch.moe.router.weight"} <= dtypes.keys() - narrow
+
+
+def test_gradients_are_reduced_only_in_the_last_backward(on):
+    first, last = ([name for name, _ in calls if "reduce" in name] for calls in on(4)["collectives"][0])
+    assert first == []
+    # The model and its 8 branches, within a shard group and between the groups; and 3 layers' 2 expert weights.
+    assert (sum("scatter" in name for name in last), last.count("all_reduce")) == (9, 9 + 6)
+
+
+def test_zero_bubble_leaves_the_experts_weight_gradients_until_after_later_passes(on):
+    work = on(4)["put off"][3]
+    assert work.count("done") == work.count("put off") == 2 * 4 * 2  # layers, micro-batches and chunks
+    assert max(work[:end].count("put off") - work[:end].count("done") for end in range(len(work))) > 2
+
+
+def test_a_users_mesh_confines_a_model_to_its_ranks(on):
+    expected = []
+    for step in (0, 1):
+        torch.manual_seed(0)
+        model = layouts.build()
+        (model.loss(*layouts.batch(step)[:2]) + mhc.aux_loss(model)).backward()
+        expected.append(jobs.gradients(model))
+    for rank, (on_a_half, across) in enumerate(on(4)["own meshes"]):
+        assert_same(on_a_half, expected[rank // 2])
+        assert_same(across, expected[0])
+
+
+@pytest.mark.parametrize(("ranks", "dead"), [(2, 0), (4, 3)])
+def test_when_a_rank_of_any_stage_dies_the_others_exit(on, ranks, dead):
+    assert on(ranks).exit_codes == [-signal.SIGKILL if rank == dead else 1 for rank in range(ranks)]
+
+
+@pytest.mark.parametrize(
+    ("layout", "batch", "micro", "message"),
+    [
+        (Layout(8, stages=3), 8, None, "stages=3 does not divide the number of ranks, 8: choose from 1, 2$"),
+        (Layout(8, stages=4), 8, None, "does not divide the 6 layers: choose from 1, 2$"),
+        (Layout(8, 2, schedule="interleaved"), 8, None, "6 layers: choose from 1, or .*stages_per_rank from 1, 3$"),
+        (Layout(8, 2, stages_per_rank=3), 8, None, "set schedule=interleaved"),
+        (Layout(8, 2, experts=8), 8, None, "ranks of a stage, 4: choose from 1, 2$"),
+        (Layout(8, experts=4), 8, None, "does not divide num_experts=6: .* choose from 1, 2$"),
+        (Layout(8, shards=3), 8, None, "shards=3 .* choose from 1, 2, 4, 8$"),
+        (Layout(8), 20, None, "batch_size=20.* such as 16 or 24$"),
+        (Layout(8, 2), 4, None, "at least 2 for each.* such as 8$"),
+        (Layout(8, 2), 16, 4, "micro_batch_size=4 .* at least 2: choose from 1, 2$"),
+        (Layout(2, 2, schedule="zero-bubble", stages_per_rank=3), 6, 2, "a multiple of 2: choose from 1, 3$"),
+    ],
+)
+def test_a_layout_that_does_not_divide_names_those_that_do(layout, batch, micro, message):
+    def check():
+        layout.check(layers=6, num_experts=6)
+        layout.micro_batch_size(batch, micro)
+
+    with pytest.raises(UsageError, match=message):
+        check()

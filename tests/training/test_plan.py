@@ -1,0 +1,157 @@
+"""`mhc plan` against what is really allocated and saved, and the 27B layout of the docs."""
+
+import re
+import shlex
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import mhc
+from mhc import cli, parallel
+from mhc.parallel.gradients import local_part
+from mhc.parallel.layout import Layout
+from mhc.parallel.stages import Stage
+from mhc.training.estimate import RankEstimate, ranks_reached
+from mhc.training.plan import compose_settings, make_plan
+
+DOCS = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
+
+
+@contextmanager
+def as_rank(rank, ranks):
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def paper():
+    (command,) = re.findall(r"mhc plan (model=paper-27b.*?)\n```", DOCS, re.DOTALL)
+    config = compose_settings(shlex.split(command.replace("\\\n", "")))
+    return config, make_plan(config)
+
+
+def test_the_docs_show_the_plan_of_a_27b_layout_that_fits(paper):
+    _, plan = paper
+    assert str(plan) in DOCS
+    assert (plan.layout.ranks, round(plan.parameters / 1e9)) == (64, 28)
+    assert plan.peak_bytes < 0.85 * 64e9
+
+
+@pytest.mark.parametrize("rank", [0, 63])
+def test_that_layout_builds_with_the_weights_that_the_plan_counts(paper, rank):
+    config, plan = paper
+    with torch.device("meta"):
+        whole = mhc.models.Transformer(**config["model"])
+    with as_rank(rank, 64):
+        model = parallel.pipeline_model(whole, device_type="cpu", gather_dtype=torch.bfloat16, **config["parallel"])
+        parts = [local_part(weight) for weight in model.parameters()]
+    assert all(part.is_meta for part in parts)
+    assert sum(part.nbytes for part in parts) == pytest.approx(plan.memory[-(rank > 0)]["weights"], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["", "model.connection=residual", "model.shared_experts=2 model.top_k=4 model.kv_heads=1 model.dense_layers=1"],
+)
+def test_activations_are_what_a_forward_saves(words):
+    config = compose_settings(["data.batch_size=2", "data.seq_len=32", "model.layers=3", *words.split()])
+    model, saved = mhc.models.Transformer(**config["model"] | {"vocab_size": 16}), {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    ids = torch.randint(16, (2, 32))
+    with mhc.use_backend("cpu"), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model.loss(ids, ids)
+    for weight in model.parameters():
+        saved.pop(weight.untyped_storage().data_ptr(), None)
+    estimate = RankEstimate(model, config, Layout(1), "32-true", 0).saved_bytes(Stage(model, 0, 1))
+    assert estimate == pytest.approx(sum(storage.nbytes() for storage in saved.values()), rel=0.15)
+
+
+def test_ranks_reached_is_the_mean_over_random_routings():
+    owners = torch.rand(20_000, 16).topk(4).indices // 4
+    reached = (owners[:, :, None] == torch.arange(4)).any(1).sum(1).float().mean()
+    assert ranks_reached(4, 16, 4) == pytest.approx(float(reached), rel=0.01)
+
+
+def test_traffic_and_bubbles_of_small_layouts():
+    def plan(*words):
+        return make_plan(compose_settings(["trainer.accelerator=cpu", "trainer.devices=2", "model.layers=4", *words]))
+
+    replicas = plan()
+    assert (replicas.bubble, replicas.wire[0]["gradients"]) == (0, 4 * replicas.parameters)
+    assert sum(replicas.wire[0].values()) == 4 * replicas.parameters
+    schedules = [
+        plan("parallel.stages=2", f"parallel.schedule={name}") for name in ("1f1b", "interleaved", "zero-bubble")
+    ]
+    assert [each.bubble for each in schedules[:2]] == pytest.approx([1 / 17, 1 / 33])
+    assert 1 / 99 < schedules[2].bubble < 1 / 33
+    streams = 16 * 128 * 4 * 128 * 4  # sequences, tokens, streams, width, bytes
+    assert [each.wire[0]["between stages"] for each in schedules[:2]] == [streams, 3 * streams]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("trainer.devices=8 parallel.stages=3", "choose from 1, 2"),
+        ("parallel.stagse=2", "stagse"),
+        ("trainer.devices=2 trainer.precision=16-mixed", "one device only"),
+    ],
+)
+def test_the_command_refuses_what_train_would(capsys, words, message):
+    assert cli.main(["plan", *words.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_rank_is_born_with_one_weight_in_memory_at_a_time():
+    storages, most = [], 0
+
+    def build():
+        return mhc.models.Transformer(dim=16, layers=4, hidden_dim=64, tie_embeddings=True)
+
+    def note(module, name, weight):
+        nonlocal most
+        if not weight.is_meta:
+            storages.append(weight.untyped_storage())
+            most = max(most, sum(storage.nbytes() for storage in storages))
+
+    torch.manual_seed(3)
+    expected = build().state_dict()
+    with as_rank(5, 8):
+        with torch.device("meta"):
+            model = build()
+        parallel.shard_model(model, 8, device_type="cpu").to_empty(device="cpu")
+        with torch.nn.modules.module.register_module_parameter_registration_hook(note):
+            parallel.initialize(model, build, seed=3)
+        for name, weight in model.state_dict().items():
+            if ".experts." in name:
+                assert torch.equal(local_part(weight), expected[name][5:6])
+    total = sum(tensor.nbytes for tensor in expected.values())
+    assert 0 < most < total / 3
+    assert sum(storage.nbytes() for storage in storages) < total / 5
+
+
+def test_an_initialisation_that_reads_its_weights_is_still_exact():
+    def build():
+        layer = torch.nn.Linear(4, 6)
+        layer.weight.detach().div_(layer.weight.detach().norm())
+        return layer
+
+    torch.manual_seed(0)
+    expected = build().weight
+    with as_rank(1, 2):
+        with torch.device("meta"):
+            model = build()
+        parallel.shard_model(model, shards=2, device_type="cpu").to_empty(device="cpu")
+        with pytest.warns(UserWarning, match="builds it whole"):
+            parallel.initialize(model, build, seed=0)
+        assert torch.equal(local_part(model.weight), expected[3:])
