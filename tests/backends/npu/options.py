@@ -26,7 +26,7 @@ MODELS = [
 JOBS = [
     {"trainer__precision": "32-true", "optim": "muon", "checkpoint_blocks": True, "data__mask_documents": True},
     {"trainer__precision": "bf16-true", "checkpoint__sharded": True, "checkpoint__background": True},
-    {"trainer__precision": "16-mixed"},
+    {"trainer__precision": "16-mixed", "model__expert_quant": "int8"},
 ]
 
 

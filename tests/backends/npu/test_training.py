@@ -21,6 +21,7 @@ from tests.backends.npu.runtime import Runtime
 from tests.training import jobs
 
 FUSED = dict.fromkeys(["read_streams", "write_streams", "dispatch", "grouped_mm", "swiglu", "combine"], "npu")
+FP8 = ["model.quant=fp8", "model.expert_quant=fp8"]
 TEXT = Path(__file__).parents[3] / "docs" / "ascend.md"
 # The preset, made small. What the operators' limits bear on stays within them.
 SMALL = {"model.dim": 512, "model.layers": 1, "model.hidden_dim": 16, "model.num_experts": 8, "model.sinkhorn_iters": 4}
@@ -46,6 +47,10 @@ def command(run, *changes):
     return ["train", "experiment=npu", *(f"{key}={value}" for key, value in words.items())]
 
 
+def fused(changes):
+    return FUSED | {"quantized_mm": "npu" for change in changes if "expert_quant" in change}
+
+
 def mhc_on(chip, tmp_path, *commands, **variables):
     return device.run(tmp_path, chip, "-c", COMMANDS, json.dumps(commands), **variables)
 
@@ -60,16 +65,19 @@ def assert_trains_as_the_cpu_does(run, *changes):
 
 
 @host.needs_the_mock
-@pytest.mark.parametrize(("chip", "quant"), [("a2", "int8"), ("950", "fp8")])
-def test_the_preset_starts_trains_validates_saves_resumes_and_samples(tmp_path, chip, quant):
-    run, changes = tmp_path / "run", [f"model.quant={quant}"]
+@pytest.mark.parametrize(("chip", "changes"), [("a2", []), ("950", FP8)], ids=["a2", "950-fp8"])
+def test_the_preset_starts_trains_validates_saves_resumes_and_samples(tmp_path, chip, changes):
+    run = tmp_path / "run"
     start = command(run, *changes, "trainer.max_steps=2")
     resume = command(run, *changes, "trainer.accelerator=auto", "trainer.precision=auto")
     printed = mhc_on(chip, tmp_path, start, resume, TASK_QUEUE_ENABLE="2")
     assert printed.count("1 x npu in bf16-mixed") == printed.count("Sample:") == 2
     assert "Resuming after step 2" in printed
-    assert json.loads(printed.splitlines()[-1]) == [[0], ["torch.bfloat16"]]
-    assert (jobs.saved_step(run), jobs.summary(run)["backends"]) == (3, FUSED)
+    assert json.loads(printed.splitlines()[-1]) == [
+        [0],
+        ["torch.bfloat16", *(["torch.float8_e4m3fn"] if changes else [])],
+    ]
+    assert (jobs.saved_step(run), jobs.summary(run)["backends"]) == (3, fused(changes))
     assert_trains_as_the_cpu_does(run, *changes)
 
 
@@ -78,8 +86,11 @@ def test_the_preset_starts_trains_validates_saves_resumes_and_samples(tmp_path, 
 @pytest.mark.parametrize(
     ("chip", "changes"),
     [
-        ("a2", ["parallel.experts=2", "checkpoint.sharded=true", "checkpoint.background=true"]),
-        ("950", ["parallel.experts=2", "parallel.quantize_all=true", "model.quant=fp8"]),
+        (
+            "a2",
+            ["parallel.experts=2", "model.expert_quant=int8", "checkpoint.sharded=true", "checkpoint.background=true"],
+        ),
+        ("950", ["parallel.experts=2", "parallel.quantize_all=true", *FP8]),
     ],
 )
 def test_two_npus_do_the_same(tmp_path, chip, changes):
@@ -88,7 +99,7 @@ def test_two_npus_do_the_same(tmp_path, chip, changes):
     printed = mhc_on(chip, tmp_path, command(run, *words, "trainer.max_steps=2"), command(run, *words))
     assert printed.count("Sample:") == 2
     assert "Resuming after step 2" in printed
-    assert (jobs.summary(run)["ranks"], jobs.summary(run)["backends"]) == (2, FUSED)
+    assert (jobs.summary(run)["ranks"], jobs.summary(run)["backends"]) == (2, fused(changes))
     assert_trains_as_the_cpu_does(run, *(word for word in changes if not word.startswith("parallel.")))
 
 
@@ -99,7 +110,7 @@ def test_every_other_setting_keeps_to_what_the_device_has(tmp_path):
     assert not failures, "\n".join(f"{name}\n{error}" for name, error in failures.items())
 
 
-@pytest.mark.parametrize("key", ["quant"])
+@pytest.mark.parametrize("key", ["quant", "expert_quant"])
 @pytest.mark.parametrize("chip", ["a2", "a3"])
 def test_fp8_is_refused_at_the_start_where_the_chip_has_none(tmp_path, four_npus, chip, key):
     config = jobs.settings(tmp_path / "run", trainer__accelerator="npu", trainer__precision="bf16-mixed")
