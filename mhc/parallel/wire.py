@@ -1,6 +1,7 @@
 """Rows on the wire: one all-to-all that can be started and waited for apart, forward and backward."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -85,10 +86,15 @@ class _Wait(torch.autograd.Function):
         # A recomputation stops at the last tensor saved, and must leave nothing in flight.
         ctx.save_for_backward(ticket)
         ctx.mark_non_differentiable(*results[trip.differentiable :])
+        ctx.set_materialize_grads(False)  # Autograd would fill a gradient with zeros for the codes too.
+        ctx.zeros = [
+            partial(torch.zeros, r.shape, dtype=r.dtype, device=r.device) for r in results[: trip.differentiable]
+        ]
         return results
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
-        ctx.trip.start("back", grads[: ctx.trip.differentiable])
-        return None, grads[0].new_empty(0)
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, Tensor]:
+        sent = [zeros() if grad is None else grad for zeros, grad in zip(ctx.zeros, grads, strict=False)]
+        ctx.trip.start("back", sent)
+        return None, sent[0].new_empty(0)

@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from mhc.backends import UnavailableError
 from mhc.backends.npu import vendor
 from mhc.errors import UsageError
+from mhc.training.settings import flatten
 
 DEVICE_FILES = Path("/dev")  # The driver makes davinci0, davinci1, ... here.
 
@@ -103,7 +104,7 @@ def refuse_idle_npus() -> None:
 
 
 def refuse_missing_fp8(model: dict[str, Any]) -> None:
-    wanted = [key for key in ("quant", "expert_quant") if model.get(key) == "fp8"]
+    wanted = [key for key, value in flatten(model) if key.endswith("quant") and value == "fp8"]
     if wanted and not (found := vendor.platform()).has_fp8:
         remedy = " ".join(f"model.{key}=int8" for key in wanted)
         raise UsageError(f"model.{wanted[0]}=fp8 needs an Ascend 950, and this {found.chip} has no fp8: use {remedy}")

@@ -61,8 +61,7 @@ class OnNPU(torch.Tensor):
             return tree_map_only(torch.Tensor, WAIT, results)  # A later wait, on a view, would not find the work.
         if op.namespace == "aten" and op.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
             return op.decompose(*args, **kwargs)  # Within an op, it arrives whole.
-        with torch.npu.launching():
-            rules.check(os.environ["MOCK_CHIP"], op, args, kwargs)
+        _check(op, args, kwargs)
         given = {id(_on_host(tensor)): tensor for tensor in rules.tensors_in(args, kwargs)}
         given = given if op._schema.is_mutable or op.namespace == "c10d" else {}
         if op.namespace == "c10d":
@@ -72,6 +71,15 @@ class OnNPU(torch.Tensor):
         if leaves_device:
             return results
         return tree_map_only(torch.Tensor, lambda t: given[id(t)] if id(t) in given else cls(t), results)
+
+
+def _check(op, args, kwargs):
+    try:
+        with torch.npu.launching():
+            rules.check(os.environ["MOCK_CHIP"], op, args, kwargs)
+    except RuntimeError as error:
+        print(error, file=sys.stderr)  # On a device made in Python, backward loses the exception.
+        raise
 
 
 def _on_host(value):

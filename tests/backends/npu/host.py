@@ -125,7 +125,7 @@ def simulated(chip, *, cann=None, without=(), replaced=None, device_type="cpu"):
         for name, module in _modules(chip, cann, runtime).items():
             if name.partition(".")[0] not in without and name not in sys.modules:
                 sys.modules[name] = module
-                stack.callback(sys.modules.pop, name)
+                stack.callback(sys.modules.pop, name, None)
         stack.enter_context(mock.patch.object(vendor, "DEVICE_TYPE", device_type))
         stack.enter_context(mock.patch.dict(choice.BY_DEVICE, {device_type: "npu"}))
         stack.enter_context(fresh_process())
