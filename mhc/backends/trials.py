@@ -211,7 +211,8 @@ def _attention(call: Call, draw: _Inputs) -> Trial:
 
 
 def _matmul(call: Call, draw: _Inputs) -> Trial:
-    left, right, start = draw.data(37, 300), draw.data(300, 50), draw.data(37, 50)
+    rows, depth = max(call.tokens, 37), call.dim or 300  # One kernel serves every width, so a layer's call names none.
+    left, right, start = draw.data(rows, depth), draw.data(depth, 50), draw.data(rows, 50)
     pairs = list(itertools.product(*([matrix, matrix.T.contiguous().T] for matrix in (left, right))))
     return lambda b: [
         *(b.matmul(*pair) for pair in pairs),
