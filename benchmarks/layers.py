@@ -1,12 +1,12 @@
-"""The layers' speed against their peers. Each function times one kind of work, and yields its figures."""
+"""The layers' speed against their baselines. Each function times one kind of work, and yields its figures."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from hyper_connections import ManifoldConstrainedHyperConnections
 from measure import Work, best_seconds, forward_backward
-from peers import V4Connection, qwen3_moe, randomised
+from peers import V4Connection, qwen3_moe, qwen3_moe_model, randomised
 from torch import Tensor, nn
 
 import mhc
@@ -17,7 +17,7 @@ STREAMS = 4
 
 @dataclass
 class Figure:
-    """The seconds of each rival on one piece of work. `ours` comes first, and the others are set against it."""
+    """The seconds of each arm on one piece of work. `ours` comes first, and the others are set against it."""
 
     work: str
     seconds: dict[str, float]
@@ -32,8 +32,8 @@ class Bench:
     tokens: int
     turns: int
 
-    def time(self, rivals: dict[str, Work]) -> dict[str, float]:
-        return best_seconds(rivals, self.device, self.turns)
+    def time(self, arms: dict[str, Work]) -> dict[str, float]:
+        return best_seconds(arms, self.device, self.turns)
 
     def randn(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)
@@ -56,23 +56,35 @@ def portably(work: Work) -> Work:
 def connection(bench: Bench) -> Iterator[Figure]:
     for dim in (256, 1024):
         ours, x = bench.connection(dim), bench.randn(1, bench.tokens, STREAMS, dim)
-        peer = V4Connection(ours).to(bench.device)
+        baseline = V4Connection(ours).to(bench.device)
         other = ManifoldConstrainedHyperConnections(STREAMS, dim=dim, branch=nn.Identity()).to(x)
-        rivals = {
+        arms = {
             "ours": forward_backward(ours, x),
             "portable": portably(forward_backward(ours, x)),
-            "compiled peer": forward_backward(torch.compile(peer, dynamic=False), x),
-            "eager peer": forward_backward(peer, x),
+            "compiled transformers": forward_backward(torch.compile(baseline, dynamic=False), x),
+            "eager transformers": forward_backward(baseline, x),
             "hyper-connections": forward_backward(other, x[0].transpose(0, 1).contiguous()),
         }
         if bench.dtype == torch.float32:
-            rivals["ours on bf16 streams"] = forward_backward(ours, x.bfloat16())
+            arms["ours on bf16 streams"] = forward_backward(ours, x.bfloat16())
         if bench.device.type == "cuda":
             from peers_liger import liger_connection
 
-            rivals["Liger"] = forward_backward(liger_connection(dim, STREAMS, bench.dtype, bench.device), x)
+            arms["Liger"] = forward_backward(liger_connection(dim, STREAMS, bench.dtype, bench.device), x)
         # Seven passes over the streams, and five over a tensor of one stream's size.
-        yield Figure(f"connection, width {dim:,}", bench.time(rivals), moved_bytes=(7 + 5 / STREAMS) * x.nbytes)
+        yield Figure(f"connection, width {dim:,}", bench.time(arms), moved_bytes=(7 + 5 / STREAMS) * x.nbytes)
+
+
+def stack(bench: Bench) -> Iterator[Figure]:
+    for dim in (256, 1024):
+        connections, x = [bench.connection(dim) for _ in range(6)], bench.randn(1, bench.tokens, STREAMS, dim)
+        baseline = nn.Sequential(*map(V4Connection, connections)).to(bench.device)
+        arms = {
+            "ours": forward_backward(mhc.HyperSequential(*connections), x),
+            "compiled transformers": forward_backward(torch.compile(baseline, dynamic=False), x),
+            "ours unfused": forward_backward(nn.Sequential(*connections), x),
+        }
+        yield Figure(f"6 connections, width {dim:,}", bench.time(arms), moved_bytes=(6 * 25 + 8) / STREAMS * x.nbytes)
 
 
 def gather_then_quantise(x: Tensor, expert_idx: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,31 +103,31 @@ def dispatch(bench: Bench) -> Iterator[Figure]:
         choices(bench, bench.tokens),
         torch.compile(gather_then_quantise),
     )
-    rivals = {
+    arms = {
         "ours": lambda: mhc.ops.dispatch(x, expert_idx, 32, quant="int8"),
-        "compiled peer": lambda: compiled(x, expert_idx),
-        "eager peer": lambda: gather_then_quantise(x, expert_idx),
+        "compiled PyTorch": lambda: compiled(x, expert_idx),
+        "eager PyTorch": lambda: gather_then_quantise(x, expert_idx),
     }
-    yield Figure("int8 dispatch, top 8 of 32", bench.time(rivals), moved_bytes=x.nbytes + 8 * x.numel())
+    yield Figure("int8 dispatch, top 8 of 32", bench.time(arms), moved_bytes=x.nbytes + 8 * x.numel())
 
 
-def products_alone(moe: mhc.MoE, x: Tensor) -> tuple[Work, int]:
-    """The six products of each expert on this input's routing, into memory that is ready; and their FLOPs."""
+def matmuls_alone(moe: mhc.MoE, x: Tensor) -> tuple[Work, int]:
+    """The six matmuls of each expert on this input's routing, into memory that is ready; and their FLOPs."""
     counts = moe.router(x).expert_idx.flatten().bincount(minlength=moe.router.num_experts).tolist()
-    products = []
+    matmuls = []
     for weight in (moe.experts.gate_up.detach(), moe.experts.down.detach()):
         rows, drows, out, dout = (
             torch.randn(sum(counts), weight.shape[axis]).to(x).split(counts) for axis in (2, 2, 1, 1)
         )
         for expert, (w, dw) in enumerate(zip(weight, torch.zeros_like(weight), strict=True)):
-            products += [(rows[expert], w.T, out[expert]), (dout[expert], w, drows[expert])]
-            products += [(dout[expert].T, rows[expert], dw)]
-    flops = sum(2 * a.numel() * b.shape[1] for a, b, _ in products)
-    return lambda: [torch.mm(a, b, out=out) for a, b, out in products], flops
+            matmuls += [(rows[expert], w.T, out[expert]), (dout[expert], w, drows[expert])]
+            matmuls += [(dout[expert].T, rows[expert], dw)]
+    flops = sum(2 * a.numel() * b.shape[1] for a, b, _ in matmuls)
+    return lambda: [torch.mm(a, b, out=out) for a, b, out in matmuls], flops
 
 
-def our_products_alone(moe: mhc.MoE, x: Tensor) -> Work:
-    """The same products on the back end that the layer uses, which may be faster than `torch.mm`."""
+def our_matmuls_alone(moe: mhc.MoE, x: Tensor) -> Work:
+    """The same matmuls on the back end that the layer uses, which may be faster than `torch.mm`."""
     counts = moe.router(x).expert_idx.flatten().bincount(minlength=moe.router.num_experts).int()
     weights = moe.experts.gate_up.detach(), moe.experts.down.detach()
     sides = [[torch.randn(int(counts.sum()), width).to(x) for width in weight.shape[1:]] for weight in weights]
@@ -133,23 +145,75 @@ def our_products_alone(moe: mhc.MoE, x: Tensor) -> Work:
 def moe(bench: Bench) -> Iterator[Figure]:
     for dim, experts, top_k in [(512, 64, 8), (256, 8, 2)]:
         ours, x = bench.moe(dim, experts, top_k), bench.randn(1, bench.tokens, dim)
-        products, flops = products_alone(ours, x)
-        rivals = {
+        matmuls, flops = matmuls_alone(ours, x)
+        arms = {
             "ours": forward_backward(ours, x, mhc.aux_loss),
-            "eager peer": forward_backward(qwen3_moe(ours, "grouped_mm").to(x), x),
-            "torch.mm products": products,
-            "our products alone": our_products_alone(ours, x),
+            "eager transformers": forward_backward(qwen3_moe(ours, "grouped_mm").to(x), x),
+            "its matmuls in torch.mm": matmuls,
+            "its matmuls alone": our_matmuls_alone(ours, x),
         }
-        yield Figure(f"int8 MoE, top {top_k} of {experts}", bench.time(rivals), flops=flops)
+        yield Figure(f"int8 MoE, top {top_k} of {experts}", bench.time(arms), flops=flops)
+
+
+def quantized(bench: Bench) -> Iterator[Figure]:
+    """The weights' codes are kept between micro-batches, so one arm changes the weights before every pass."""
+    x, layers = bench.randn(1, bench.tokens, 512), {}
+    for name, quant in [("ours", "int8"), ("new weights each pass", "int8"), ("unquantised", "none")]:
+        torch.manual_seed(0)
+        layers[name] = mhc.MoE(512, 256, 64, 8, quant=quant, expert_quant=quant).to(bench.device, bench.dtype)
+    arms = {name: forward_backward(layer, x, mhc.aux_loss) for name, layer in layers.items()}
+    one_pass, changing = arms["new weights each pass"], list(layers["new weights each pass"].experts.parameters())
+    arms["new weights each pass"] = lambda: ([weight.data[0, 0, 0].add_(1e-3) for weight in changing], one_pass())
+    if bench.dtype == torch.float32:
+        in_bf16 = torch.autocast(bench.device.type, torch.bfloat16)
+        arms["unquantised, bf16 autocast"] = in_bf16(in_bf16(forward_backward)(layers["unquantised"], x, mhc.aux_loss))
+    yield Figure("int8 experts, top 8 of 64", bench.time(arms))
+
+
+class Loss(nn.Module):
+    def __init__(self, model: nn.Module, loss: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.model, self.forward = model, loss
+
+
+STEPS = {
+    "small": (
+        {"vocab_size": 257, "dim": 128, "layers": 2, "heads": 4, "num_experts": 8, "top_k": 2, "hidden_dim": 128},
+        128,
+        1,
+    ),
+    "larger": (
+        {"vocab_size": 16384, "dim": 384, "layers": 4, "heads": 6, "num_experts": 16, "top_k": 4, "hidden_dim": 256},
+        256,
+        2,
+    ),
+}
+
+
+def step_arms(bench: Bench, size: str) -> dict[str, Work]:
+    """The loss and its gradients. Ours has mHC, int8 dispatch and its balance loss; the baseline has none of them."""
+    shape, length, fewer = STEPS[size]
+    ids = torch.randint(shape["vocab_size"], (max(1, bench.tokens // length // fewer), length), device=bench.device)
+    ours, targets = mhc.models.Transformer(**shape, quant="int8").to(bench.device, bench.dtype), ids.roll(-1, 1)
+    baseline = qwen3_moe_model(**shape).to(bench.device, bench.dtype)
+    return {
+        "ours": forward_backward(Loss(ours, lambda ids: ours.loss(ids, targets) + mhc.aux_loss(ours)), ids),
+        "eager transformers": forward_backward(Loss(baseline, lambda ids: baseline(ids, labels=ids).loss), ids),
+    }
+
+
+def step(bench: Bench) -> Iterator[Figure]:
+    for size in STEPS:
+        yield Figure(f"whole step, {size} model", bench.time(step_arms(bench, size)))
 
 
 def model(bench: Bench) -> Iterator[Figure]:
-    ids, rivals = torch.randint(257, (4, bench.tokens // 8), device=bench.device), {}
+    ids, arms = torch.randint(257, (4, bench.tokens // 8), device=bench.device), {}
     for name, kind in [("ours", "mhc"), ("plain residual", "residual")]:
         torch.manual_seed(0)
         net = mhc.models.Transformer(257, 1024, 2, 16, connection=kind, num_experts=16, top_k=4, hidden_dim=512)
-        rivals[name] = forward_backward(net.to(bench.device, bench.dtype), ids, mhc.aux_loss)
-    yield Figure("Transformer, width 1,024", bench.time(rivals))
+        arms[name] = forward_backward(net.to(bench.device, bench.dtype), ids, mhc.aux_loss)
+    yield Figure("Transformer, width 1,024", bench.time(arms))
 
 
 def growth(bench: Bench) -> Iterator[Figure]:

@@ -1,4 +1,4 @@
-"""Measuring: rivals timed in turns, bytes kept for backward, and the machine's own limits."""
+"""Measuring: arms timed in turns, bytes kept for backward, and the machine's own limits."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -11,12 +11,12 @@ import mhc
 Work = Callable[[], object]
 
 
-def best_seconds(rivals: dict[str, Work], device: torch.device, turns: int = 11) -> dict[str, float]:
-    """Each rival's best time. They take turns, after two to warm up, so that a slow spell hits all alike."""
+def best_seconds(arms: dict[str, Work], device: torch.device, turns: int = 11) -> dict[str, float]:
+    """Each arm's best time. They take turns, after two to warm up, so that a slow spell hits all alike."""
     synchronize = torch.get_device_module(device).synchronize
-    times: dict[str, list[float]] = {name: [] for name in rivals}
+    times: dict[str, list[float]] = {name: [] for name in arms}
     for _ in range(2 + turns):
-        for name, work in rivals.items():
+        for name, work in arms.items():
             synchronize()
             start = time.perf_counter()
             work()
@@ -30,6 +30,7 @@ def forward_backward(layer: nn.Module, x: Tensor, extra_loss: Callable[[nn.Modul
     x = x.detach().requires_grad_(x.is_floating_point())
     leaves = [tensor for tensor in (x, *layer.parameters()) if tensor.requires_grad]
     upstream = torch.randn_like(layer(x), memory_format=torch.contiguous_format)
+    upstream = upstream if upstream.ndim else None  # A loss.
 
     def work() -> object:
         outputs = [layer(x), *([extra_loss(layer)] if extra_loss else [])]
@@ -59,9 +60,9 @@ def bandwidth(device: torch.device) -> float:
 
 
 def flop_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s in one large matrix product, by PyTorch or by our own kernel, whichever is faster."""
+    """FLOP/s in one large matmul, by PyTorch or by our own kernel, whichever is faster."""
     size = 1536 if device.type == "cpu" else 8192
     a, b, out = torch.randn(3, size, size, device=device, dtype=dtype)
     counts = torch.tensor([size], device=device)
-    rivals = {"torch": lambda: torch.mm(a, b, out=out), "ours": lambda: mhc.ops.grouped_linear(a, b[None], counts)}
-    return 2 * size**3 / min(best_seconds(rivals, device, turns=7).values())
+    arms = {"torch": lambda: torch.mm(a, b, out=out), "ours": lambda: mhc.ops.grouped_linear(a, b[None], counts)}
+    return 2 * size**3 / min(best_seconds(arms, device, turns=7).values())

@@ -1,6 +1,6 @@
-"""Time the layers against their peers, measure their memory, and draw the result.
+"""Time the layers against their baselines, measure their memory, and draw the result.
 
-python benchmarks/run.py [connection dispatch moe model growth memory] [--device cuda] [--chart FILE]
+python benchmarks/run.py [step stack connection dispatch moe quantized model growth memory] [--device cuda] [--chart FILE]
 
 Each part runs `--runs` times. A ratio is taken within a run, and then given as the median and range over the runs.
 """
@@ -19,10 +19,9 @@ from matplotlib.figure import Figure
 
 import mhc
 
-TIMINGS = {
-    timing.__name__: timing for timing in (layers.connection, layers.dispatch, layers.moe, layers.model, layers.growth)
-}
-COLOURS = {"eager peer": "#bbbbbb", "compiled peer": "#777777", "ours": "#0b62a4"}
+PARTS = ("step", "stack", "connection", "dispatch", "moe", "quantized", "model", "growth")
+TIMINGS = {name: getattr(layers, name) for name in PARTS}
+COLOURS = {"eager transformers": "#bbbbbb", "compiled transformers": "#777777", "ours": "#0b62a4"}
 
 
 def hardware(device: torch.device) -> str:
@@ -43,21 +42,21 @@ def show(runs: list[layers.Figure], bandwidth: float, flop_rate: float) -> None:
     print(f"\n{first.work}: {1e3 * seconds:.2f} ms{shares}")
     for name in list(first.seconds)[1:]:
         found, time = ratios(runs, name, "ours"), median(run.seconds[name] for run in runs)
-        print(f"  {name:<22}{1e3 * time:>9.2f} ms{median(found):>8.3f}x ours ({min(found):.3f} to {max(found):.3f})")
+        print(f"  {name:<28}{1e3 * time:>9.2f} ms{median(found):>8.3f}x ours ({min(found):.3f} to {max(found):.3f})")
 
 
 def draw(figures: dict[str, list[layers.Figure]], title: str, path: Path) -> None:
-    """Speed as a multiple of the eager peer's."""
+    """Speed as a multiple of eager transformers'."""
     chart = Figure(figsize=(7.5, 0.9 + 0.6 * len(figures)), layout="constrained")
     axes = chart.subplots()
     for place, (name, colour) in enumerate(COLOURS.items()):
         rows = [(row, runs) for row, runs in enumerate(figures.values()) if name in runs[0].seconds]
-        speeds = [median(ratios(runs, "eager peer", name)) for _, runs in rows]
+        speeds = [median(ratios(runs, "eager transformers", name)) for _, runs in rows]
         positions = [row + 0.28 * (place - 1) for row, _ in rows]
         bars = axes.barh(positions, speeds, 0.26, color=colour, label="mhc" if name == "ours" else name)
         axes.bar_label(bars, fmt="%.1fx", padding=3, fontsize=8)
     axes.set_yticks(range(len(figures)), list(figures))
-    axes.set(xlabel="speed against the eager peer (higher is better)")
+    axes.set(xlabel="speed against transformers (higher is better)")
     axes.set_title(title, fontsize=10)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
@@ -102,10 +101,12 @@ def main() -> None:
     for runs in figures.values():
         show(runs, bandwidth, flop_rate)
     print(f"\nBack ends: {mhc.backends.used()}")
+    if "memory" in parts and args.device.type == "cpu":
+        print(f"The loss's peak, as a share of the full logits: {memory.in_a_new_process('loss'):.3f}")
     for work, kept in memory.multiples(args.device, args.tokens) if "memory" in parts else ():
         print(f"{work}: " + ", ".join(f"{name} {multiple:.2f}x the input" for name, multiple in kept.items()))
-    if with_peer := {work: runs for work, runs in figures.items() if "eager peer" in runs[0].seconds}:
-        draw(with_peer, title, args.chart)
+    if charted := {work: runs for work, runs in figures.items() if "eager transformers" in runs[0].seconds}:
+        draw(charted, title, args.chart)
         print(f"Drew {args.chart}")
 
 

@@ -1,19 +1,14 @@
-"""The formulas, stated once more in the plainest way. Nothing here imports mhc."""
+"""mhc.reference, with what only tests need: random parameters, and dispatch stated once more in NumPy."""
 
-import itertools
 import math
 
 import numpy as np
 import torch
 
+from mhc import reference
+from mhc.reference import coefficients, experts, rounded, sinkhorn, swiglu, write
 
-def sinkhorn(logits, iters=20, eps=1e-6):
-    m = logits.softmax(-1) + eps
-    m = m / (m.sum(-2, keepdim=True) + eps)
-    for _ in range(iters - 1):
-        m = m / (m.sum(-1, keepdim=True) + eps)
-        m = m / (m.sum(-2, keepdim=True) + eps)
-    return m
+__all__ = ["coefficients", "experts", "rounded", "sinkhorn", "swiglu", "write"]
 
 
 def parameters(n, dim, kind="mhc"):
@@ -23,54 +18,9 @@ def parameters(n, dim, kind="mhc"):
     return torch.randn(rows, n * dim) / math.sqrt(n * dim), torch.randn(rows), scale
 
 
-def coefficients(x, weight, bias, scale, kind="mhc", iters=20, eps=1e-6, norm_eps=1e-6):
-    n, v = x.shape[-2], x.flatten(-2)
-    z = v @ weight.T / (v.square().mean(-1, keepdim=True) + norm_eps).sqrt()
-    pre = scale[0] * z[..., :n] + bias[:n]
-    post = scale[1] * z[..., n : 2 * n] + bias[n : 2 * n]
-    res = scale[-1] * z[..., 2 * n :] + bias[2 * n :]
-    if kind == "hc":
-        return pre, post, res.unflatten(-1, (n, n))
-    eye = torch.eye(n, dtype=x.dtype)
-    if kind == "mhc":
-        res = sinkhorn(res.unflatten(-1, (n, n)), iters, eps)
-    elif kind == "lite":
-        shares = res.softmax(-1)
-        res = sum(shares[..., i, None, None] * eye[list(p)] for i, p in enumerate(itertools.permutations(range(n))))
-    else:
-        res = eye.expand(*x.shape[:-2], n, n)
-    return pre.sigmoid() + eps, 2 * post.sigmoid(), res
-
-
 def read(x, weight, bias, scale, **settings):
     pre, post, res = coefficients(x, weight, bias, scale, **settings)
-    return (pre[..., None] * x).sum(-2), post, res
-
-
-def write(x, y, post, res):
-    return (res[..., None] * x[..., :, None, :]).sum(-3) + post[..., None] * y[..., None, :]
-
-
-def swiglu(pre, limit=None):
-    gate, up = pre.chunk(2, -1)
-    if limit is not None:  # A value at the limit keeps its gradient. With `clamp`, that depends on torch's version.
-        gate, up = torch.where(gate > limit, limit, gate), torch.where(up.abs() > limit, limit * up.sign(), up)
-    return gate * gate.sigmoid() * up
-
-
-def rounded(x, quant):
-    """x as the experts see it, with a straight-through gradient. Codes are made in fp32."""
-    if quant == "none":
-        return x
-    codes, scales = quantize(x.detach().float().numpy(), quant)
-    return x + (torch.from_numpy(codes * scales[:, None]).to(x.dtype) - x).detach()
-
-
-def experts(x, expert_idx, weights, gate_up, down, quant="none", limit=None):
-    """Every expert on every token, then a masked sum."""
-    outputs = torch.einsum("teh,edh->ted", swiglu(torch.einsum("td,ehd->teh", rounded(x, quant), gate_up), limit), down)
-    chosen = expert_idx[..., None] == torch.arange(len(down))
-    return torch.einsum("tk,tke,ted->td", weights, chosen.to(x.dtype), outputs)
+    return reference.read(x, pre), post, res
 
 
 def quantize(v, quant):

@@ -29,6 +29,7 @@ SUMMARY: dict[str, Callable[[Sequence[float]], Any]] = {
     "quant_clipped": np.max,
     "quant_zeroed": np.max,
     "down_quant_error": np.max,
+    "down_quant_clipped": np.max,
     "down_quant_zeroed": np.max,
 }
 

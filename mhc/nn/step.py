@@ -90,13 +90,13 @@ def _summed(counts: list[tuple[Tensor, "dist.ProcessGroup | None"]]) -> list[Ten
 def param_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     """Two optimiser groups of the trainable parameters: those that decay, then those that do not.
 
-    Norms and vectors do not. A connection's bias and scale are vectors, and decay would undo its start.
+    Norms, biases and other vectors do not. A connection's bias and scale are vectors, and decay would undo its start.
     """
     checks.number("weight_decay", weight_decay, zero=True)
     norms = [module for module in model.modules() if "Norm" in type(module).__name__]
     exempt = {id(parameter) for norm in norms for parameter in norm.parameters(recurse=False)}
     groups: list[dict[str, Any]] = [{"params": [], "weight_decay": decay} for decay in (weight_decay, 0.0)]
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            groups[parameter.ndim < 2 or id(parameter) in exempt]["params"].append(parameter)
+            groups[parameter.ndim < 2 or id(parameter) in exempt or name.endswith("_bias")]["params"].append(parameter)
     return groups
