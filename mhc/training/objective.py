@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mhc.errors import UsageError
 from mhc.models import Transformer
-from mhc.nn import Router
+from mhc.nn import MoE
 
 # Their attention keeps within each run of `position_ids`.
 PACKED_FAMILIES = ("gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
@@ -25,7 +25,7 @@ class Objective:
         self.reference_loss = getattr(type(model), "loss", None) is Transformer.loss
         # The weight of the balance loss of transformers' own routers.
         self.router_weight = 0.0
-        if self.pretrained and not any(isinstance(module, Router) for module in model.modules()):
+        if self.pretrained and any(hasattr(m, "experts") and not isinstance(m, MoE) for m in model.modules()):
             self.router_weight = getattr(model.config, "router_aux_loss_coef", 0.0)
         if mask_documents:
             self._check_masking()

@@ -12,6 +12,7 @@ import mhc
 from mhc import cli, data
 from mhc.errors import UsageError
 from mhc.formats.architecture import construct
+from mhc.integrations.transformers import upcycle_model
 from mhc.models import Transformer
 from mhc.training.flops import active_parameters, flops_per_token
 from mhc.training.objective import PACKED_FAMILIES, Objective
@@ -182,6 +183,13 @@ def test_a_pretrained_model_starts_from_its_weights_with_its_own_balance_loss(tm
     norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
     assert column(tmp_path / "run", "loss") == pytest.approx([loss.item()], rel=1e-5)
     assert column(tmp_path / "run", "grad_norm") == pytest.approx([norm.item()], rel=1e-4)
+
+
+@pytest.mark.parametrize("layers", [[0], [0, 1]])
+def test_only_the_routers_that_upcycling_leaves_have_the_family_s_balance_loss(layers):
+    model = upcycle_model(tiny("qwen3_moe", num_hidden_layers=2), 4, 2, layers=layers)
+    _, balance = Objective(model).training_loss(*first_batch())
+    assert (balance is not None and balance.requires_grad) == (layers == [0])
 
 
 @pytest.mark.parametrize("family", PACKED_FAMILIES)
