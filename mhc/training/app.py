@@ -21,9 +21,10 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from mhc.errors import UsageError
 from mhc.formats.architecture import search_working_directory
+from mhc.training.presets import config_dir
 from mhc.training.ranks import EXPECTED_ERRORS, Interrupted, RunStopped, launcher_rank
 from mhc.training.saved_settings import on_saved_settings
-from mhc.training.settings import Config, check_settings, config_dir
+from mhc.training.settings import Config, check_settings
 from mhc.training.signals import outliving_the_reader
 from mhc.training.sweep import Sweep
 from mhc.training.text_settings import as_typed

@@ -38,6 +38,8 @@ def build_callbacks(config: Config) -> list[Callback]:
         for kind, remedy in UNFIT_CALLBACKS.items():
             if isinstance(callback, kind):
                 raise UsageError(f"{key} is a {kind.__name__}, which this trainer cannot serve: {remedy}")
+        if isinstance(callback, callbacks.ModelCheckpoint) and config["parallel"]["stages"] > 1:
+            raise UsageError(f"{key} would save only the first of parallel.stages: raise checkpoint.keep instead")
         if isinstance(callback, callbacks.ModelCheckpoint) and callback.dirpath is None:
             callback.dirpath = os.path.realpath(Path(str(config["run_dir"]), "lightning").expanduser())
         built.append(callback)

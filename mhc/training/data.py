@@ -117,6 +117,10 @@ class TextData(LightningDataModule):
             for name, tokens in self.val.items()
         }
 
+    def validation_batches(self, limit: int | None = None) -> Iterator[Batch]:
+        """The batches of all validation sets in turn."""
+        return itertools.chain.from_iterable(self.validation_loaders(limit).values())
+
     def _rows(self) -> slice:
         index, count = self.shard or (self.trainer.global_rank, self.trainer.world_size)
         share = self.batch_size // count

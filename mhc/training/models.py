@@ -13,7 +13,8 @@ from mhc.errors import UsageError, require
 from mhc.formats.architecture import PRETRAINED, TARGET, construct, locate, retrofit
 from mhc.models import Transformer
 from mhc.nn.parts import check_recordable
-from mhc.training.settings import Config, model_kind
+from mhc.training.presets import model_kind
+from mhc.training.settings import Config
 
 
 def describe_model(config: Config, vocab_size: int | None = None) -> dict[str, Any]:

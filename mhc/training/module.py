@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +25,8 @@ from mhc.training.models import build_model
 from mhc.training.nonfinite import find_culprit
 from mhc.training.objective import Objective
 from mhc.training.optim import build_optimizer, build_schedule
-from mhc.training.settings import Config, check_layout, model_kind
+from mhc.training.presets import model_kind
+from mhc.training.settings import Config, check_layout
 from mhc.training.step import Passes
 from mhc.training.validation import validation_losses
 
@@ -154,9 +155,20 @@ class LanguageModel(LightningModule):
         self.val_losses = validation_losses(self._val_sums, self.val_shares)
         private.publish(self.trainer, self.val_losses)
 
+    @torch.no_grad()
+    def validation_loss(self, batches: Iterable[Batch]) -> float:
+        """For a callback with data of its own: cross-entropy in nats per token over the `batches` of all ranks."""
+        training = self.model.training
+        self.model.eval()
+        with self.trainer.precision_plugin.forward_context():
+            sums = [self.passes.validate(tuple(part.to(self.device) for part in batch)) for batch in batches]
+        self.model.train(training)
+        return validation_losses([sums], {"all": 1.0})["val_loss"]
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Make the file of a user's ModelCheckpoint one that `load_model` and `init_from` open."""
-        checkpoint |= {name: self.header()[name] for name in ("config", "model_config", "tokenizer")}
+        header = self.header()
+        checkpoint |= {name: header[name] for name in ("config", "model_config", "tokenizer")}
         checkpoint["format_version"] = FORMAT_VERSION
         checkpoint["state_dict"] = {name.removeprefix("model."): w for name, w in checkpoint["state_dict"].items()}
 

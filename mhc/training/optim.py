@@ -55,6 +55,7 @@ def hidden_matrices(model: nn.Module) -> list[Tensor]:
     """
     inner = [(name, module) for name, module in model.named_modules() if name]
     others = {_head(model), *model.parameters(recurse=False)}
+    others.update(weight for name, weight in model.named_parameters() if name.endswith("bias"))  # [experts, width]
     for name, module in inner:
         by_name = re.search(r"Norm|Router$", type(module).__name__) or name.endswith(("mlp.gate", ".router"))
         if by_name or isinstance(module, NOT_FOR_MUON):

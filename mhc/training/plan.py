@@ -17,7 +17,8 @@ from mhc.training.estimate import RankEstimate
 from mhc.training.flops import active_parameters, flops_per_token
 from mhc.training.hardware import choose_hardware, planned_precision
 from mhc.training.models import describe_model, outline
-from mhc.training.settings import Config, check_layout, check_settings, config_dir, model_kind, with_defaults
+from mhc.training.presets import config_dir, model_kind, with_defaults
+from mhc.training.settings import Config, check_layout, check_settings
 from mhc.training.text_settings import as_typed
 
 

@@ -13,7 +13,8 @@ from mhc.formats.checkpoint import Checkpoint
 from mhc.models import Transformer
 from mhc.nn.parts import targets
 from mhc.training.optim import build_schedule
-from mhc.training.settings import MODEL_DEFAULTS, Config, flatten, with_defaults
+from mhc.training.presets import with_defaults
+from mhc.training.settings import MODEL_DEFAULTS, Config, flatten
 
 # They change how the reference model computes, but not what its weights mean.
 FREE_MODEL_KEYS = (

@@ -30,7 +30,8 @@ from mhc.training.metrics import Metrics
 from mhc.training.models import describe_model, outline
 from mhc.training.module import LanguageModel
 from mhc.training.optim import hidden_matrices
-from mhc.training.settings import TRAINER_EXTRAS, Config, check_layout, check_settings, model_kind, with_defaults
+from mhc.training.presets import model_kind, with_defaults
+from mhc.training.settings import TRAINER_EXTRAS, Config, check_layout, check_settings
 from mhc.training.signals import outliving_the_reader
 from mhc.training.summary import Summary
 from mhc.training.validation import RunData

@@ -16,7 +16,8 @@ from mhc.errors import UsageError
 from mhc.formats.checkpoint import read_checkpoint
 from mhc.nn.parts import targets
 from mhc.training.folder import CONFIG_FILE, RunFolder, read_settings
-from mhc.training.settings import Config, config_dir, preset, with_defaults
+from mhc.training.presets import config_dir, preset, with_defaults
+from mhc.training.settings import Config
 
 NAME = "saved-settings"  # in Hydra's store
 OPTIONS = {"--config-path": "path", "-cp": "path", "--config-name": "name", "-cn": "name"}

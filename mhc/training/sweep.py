@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from mhc.training.folder import WRITTEN, RunFolder
+from mhc.training.presets import with_defaults
 from mhc.training.resume import comparable
-from mhc.training.settings import Config, with_defaults
+from mhc.training.settings import Config
 
 # How long a job runs, where, and what it logs. A job that differs only in these goes on, unless they are swept.
 INCIDENTAL = (

@@ -211,6 +211,7 @@ def test_muon_takes_the_hidden_matrices_of_any_model():
         "layers.1.branch.experts.gate_up",
         "layers.1.branch.experts.down",
     ]
+    assert not [name for name in names(upcycle_model(tiny("gpt2"), 4, 2)) if "bias" in name]
     ends = [name.rpartition(".")[2] for name in names(tiny("qwen3_moe"))]
     assert ends == ["q_proj", "k_proj", "v_proj", "o_proj", "gate_up_proj", "down_proj"]
 
@@ -274,10 +275,13 @@ def test_flops_and_active_parameters_are_those_of_a_dense_model_of_the_active_wi
 def test_two_ranks_train_any_model_as_one_does(tmp_path, kind):
     tiny("llama", tie_word_embeddings=True).save_pretrained(tmp_path / "llama")
     words = custom("OwnLoss") if kind == "custom" else pretrained(tmp_path / "llama", "model.connections.kind=mhc")
+    words = (*words, "callbacks=best")
     changes = {"words": words, "optim": "muon", "optim__eps": 1e-3, "trainer__max_steps": 3, "checkpoint_blocks": True}
     changes |= {"logger": {"_target_": "lightning.pytorch.loggers.CSVLogger"}, "sample__tokens": 2}
     job(tmp_path / "one", **changes)
     job(tmp_path / "two", trainer__devices=2, parallel__experts=2 if kind == "custom" else 1, **changes)
     torch.testing.assert_close(tensors(tmp_path / "two"), tensors(tmp_path / "one"), rtol=0, atol=2e-5)
     assert column(tmp_path / "two", "val_loss") == pytest.approx(column(tmp_path / "one", "val_loss"), rel=1e-5)
+    one, two = (mhc.load_model(tmp_path / name / "lightning/best.ckpt", trust_code=True) for name in ("one", "two"))
+    torch.testing.assert_close(two.state_dict(), one.state_dict(), rtol=0, atol=2e-5)
     assert len(list(tmp_path.glob("two/lightning_logs/*/metrics.csv"))) == 1
