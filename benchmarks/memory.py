@@ -1,6 +1,6 @@
 """What the layers keep for backward, as a multiple of their input.
 
-Run as a program, it prints how much the loss, or a pass through a stack of connections, adds to the process's peak memory.
+Run as a program, it prints how much the loss, or a stack of connections, adds to the process's peak memory.
 """
 
 import resource

@@ -1,6 +1,7 @@
 """Time the layers against their baselines, measure their memory, and draw the result.
 
-python benchmarks/run.py [step stack connection dispatch moe quantized model growth memory] [--device cuda] [--chart FILE]
+python benchmarks/run.py [step stack connection dispatch moe quantized model growth memory]
+    [--device cuda] [--chart FILE]
 
 Each part runs `--runs` times. A ratio is taken within a run, and then given as the median and range over the runs.
 """

@@ -12,7 +12,8 @@ Tensors go in and come out contiguous, with one leading token axis. Results neve
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -109,7 +110,7 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-_CPU = getattr(torch.cpu, "get_capabilities", dict)()
+_CPU: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 
 
 def cpu_has(*features: str) -> bool:

@@ -86,7 +86,7 @@ def run_own_experts(experts: nn.Module, rows: Rows, num_experts: int, quant: str
     if rows.received is not None:
         sent.rows = sent.rows[: rows.received.slots]
     elif not every_slot:
-        sent.rows = sent.rows[: sent.counts.sum().item()]  # type: ignore[misc]
+        sent.rows = sent.rows[: sent.counts.sum().item()]
     out = experts(sent.rows, sent.counts)
     checks.floating("what the experts return", out)
     checks.shape("what the experts return", out, sent.rows.shape, sent.rows)

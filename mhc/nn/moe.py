@@ -72,7 +72,7 @@ class MoE(nn.Module):
 
     def reset_parameters(self) -> None:
         for part in (self.router, self.experts, self.shared):
-            if hasattr(part, "reset_parameters"):
+            if part is not None and hasattr(part, "reset_parameters"):
                 part.reset_parameters()
 
     def forward(

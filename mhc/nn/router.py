@@ -184,13 +184,13 @@ class Router(KeepsFloat32):
 
     def loss_of(self, routing: Routing, global_counts: Tensor) -> Tensor:
         """The weighted sum of the losses."""
-        terms = []
+        terms: list[Tensor] = []
         for index, loss in enumerate(self.losses):
             term = loss(routing) if index in self._take_no_counts else loss(routing, global_counts)
             if not isinstance(term, Tensor) or term.ndim:
                 raise UsageError(f"a router's loss must return a tensor with no axes, but {loss!r} returned {term!r}")
             weight = getattr(loss, "weight", None)
-            terms.append(weight * term if isinstance(weight, Real) else term)
+            terms.append(term * float(weight) if isinstance(weight, Real) else term)
         return sum(terms[1:], terms[0]) if terms else routing.scores.new_zeros(())
 
     def _scores(self, logits: Tensor) -> Tensor:

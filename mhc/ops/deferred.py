@@ -41,6 +41,6 @@ def take() -> Callable[[], None]:
             edges, gradients = work.pop(0)
             with torch.no_grad():
                 pairs = [pair for pair in zip(edges, gradients(), strict=True) if pair[0] is not None]
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            torch.autograd.backward([edge for edge, _ in pairs], [grad for _, grad in pairs])  # type: ignore[arg-type]
 
     return accumulate

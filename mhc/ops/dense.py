@@ -97,7 +97,9 @@ attention_backward_op.flops = lambda grad, qkv, cos, *_: 10 * grad.numel() * len
 
 @op("top_k")
 def top_k_op(scores: Tensor, k: int, request: str) -> Tensor:
-    return choose(request, Call("top_k", scores.device, scores.dtype, *scores.shape, top_k=k)).top_k(scores, k)
+    return choose(request, Call("top_k", scores.device, scores.dtype, len(scores), scores.shape[1], top_k=k)).top_k(
+        scores, k
+    )
 
 
 top_k_op.register_fake(lambda scores, k, _: scores.new_empty(scores.shape[0], k, dtype=torch.int64))

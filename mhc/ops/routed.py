@@ -4,6 +4,8 @@ Backward needs only the tokens and the pre-activations. It gathers the tokens ag
 weights' gradient from the hidden activation, so neither the experts' input rows nor their output rows are kept.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -144,24 +146,36 @@ def routed_backward_op(
     request: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of x, weights, gate_up and down; the last two are empty for frozen experts."""
+    saved = x, codes, scales, expert_idx, weights, gate_up, down, pre, dest, order, counts
+    settings = slots, quant, expert_quant, limit, request
+    return _gradients(grad, saved, settings, lambda work: down.new_empty(0) if frozen else work())
+
+
+def _gradients(grad: Tensor, saved: Any, settings: Any, when: Callable[[Callable[[], Tensor]], Any]) -> tuple[Any, ...]:
+    """The matmul for each weight's gradient is given to `when`, which runs it, drops it or keeps it for later."""
+    x, codes, scales, expert_idx, weights, gate_up, down, pre, dest, order, counts = saved
+    slots, quant, expert_quant, limit, request = settings
     sorter = _Sorter(request, expert_idx, Bins(len(down), 0, len(down), kept=slots), Plan(dest, order, counts))
-    dgate_up, ddown = gate_up.new_empty(0), down.new_empty(0)
-    # Each `del` frees T*k rows before the next are made.
-    grad_rows = sorter.rows(grad) if expert_quant == "none" else sorter.codes(grad, expert_quant)
-    dhidden = matmul(request, grad_rows, down, counts, False, expert_quant)
-    row_weights = take(weights.flatten(), order)
-    dpre, hidden, dweights = activator(request, pre, limit).swiglu_backward(dhidden, pre, row_weights, limit)
-    del dhidden
-    if not frozen:
-        grad_rows = grad_rows if isinstance(grad_rows, Tensor) else sorter.rows(grad)
-        ddown = multiplier(request, pre, down).grouped_mm_weight(grad_rows, hidden, counts).to(down.dtype)
-    del grad_rows, hidden
-    if not frozen:
-        rows = sorter.rows(_tokens(x, codes, scales), quant)
-        dgate_up = multiplier(request, pre, gate_up).grouped_mm_weight(dpre, rows, counts).to(gate_up.dtype)
-        del rows
+
+    def weight_gradient(weight: Tensor, left: Callable[[], Tensor], right: Callable[[], Tensor]) -> Any:
+        backend, dtype = multiplier(request, pre, weight), weight.dtype
+        return when(lambda: backend.grouped_mm_weight(left(), right(), counts).to(dtype))
+
+    rows = sorter.rows(grad) if expert_quant == "none" else sorter.codes(grad, expert_quant)
+    dpre, hidden, dweights = activator(request, pre, limit).swiglu_backward(
+        matmul(request, rows, down, counts, False, expert_quant), pre, take(weights.flatten(), order), limit
+    )
+    ddown = weight_gradient(
+        down, _held(rows) if isinstance(rows, Tensor) else partial(sorter.rows, grad), _held(hidden)
+    )
+    del rows, hidden  # T*k rows each, freed before the next are made.
+    dgate_up = weight_gradient(gate_up, _held(dpre), lambda: sorter.rows(_tokens(x, codes, scales), quant))
     dx = sorter.summed(matmul(request, dpre, gate_up, counts, False, expert_quant), torch.ones_like(weights))
     return dx, take(dweights, dest).view(weights.shape), dgate_up, ddown
+
+
+def _held(rows: Tensor) -> Callable[[], Tensor]:
+    return lambda: rows
 
 
 @routed_op.register_fake
@@ -177,7 +191,7 @@ def _(grad: Tensor, *rest: Any) -> Any:
     return *like(grad, weights), *(matrix.new_empty(0 if frozen else matrix.shape) for matrix in matrices)
 
 
-def _flops(weights: Tensor, gate_up: Tensor, down: Tensor, slots: int | None) -> int:
+def _flops(weights: Tensor, down: Tensor, slots: int | None) -> int:
     return 6 * (weights.numel() if slots is None else slots) * down.shape[1] * down.shape[2]
 
 
@@ -193,36 +207,15 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor 
         return (None,) * 12
     frozen = not any(ctx.needs_input_grad[5:7])
     if deferred.wanted() and not frozen and not private.intercepted([grad]):  # Compiled code cannot put it off.
-        dx, dweights = _backward_without_weights(grad.contiguous(), *ctx.saved_tensors, *ctx.settings)
+        x, *others = saved = ctx.saved_tensors
+        contiguous = x, *(None if tensor is None else tensor.contiguous() for tensor in others)
+        dx, dweights, *later = _gradients(grad.contiguous(), contiguous, ctx.settings, lambda work: work)
+        deferred.put_off(saved[5:7], lambda: [work() for work in later])
         return dx, None, None, None, dweights, *[None] * 7
     dx, dweights, *dexperts = routed_backward_op(grad, *ctx.saved_tensors, frozen, *ctx.settings)
     return dx, None, None, None, dweights, *([None, None] if frozen else dexperts), *[None] * 5
 
 
-def _backward_without_weights(grad: Tensor, *saved: Any) -> tuple[Tensor, Tensor]:
-    """`routed_backward_op`, with the two matmuls for the experts' own gradients put off."""
-    x, *tensors, slots, quant, expert_quant, limit, request = saved
-    codes, scales, expert_idx, weights, gate_up, down, pre, *plan = (
-        t if t is None else t.contiguous() for t in tensors
-    )
-    sorter = _Sorter(request, expert_idx, Bins(len(down), 0, len(down), kept=slots), Plan(*plan))
-    dest, order, counts = plan
-    grad_rows = sorter.rows(grad) if expert_quant == "none" else sorter.codes(grad, expert_quant)
-    dhidden = matmul(request, grad_rows, down, counts, False, expert_quant)
-    row_weights = take(weights.flatten(), order)
-    dpre, hidden, dweights = activator(request, pre, limit).swiglu_backward(dhidden, pre, row_weights, limit)
-    first, second, tokens = multiplier(request, pre, gate_up), multiplier(request, pre, down), _tokens(x, codes, scales)
-    deferred.put_off(
-        tensors[4:6],
-        lambda: (
-            first.grouped_mm_weight(dpre, sorter.rows(tokens, quant), counts).to(gate_up.dtype),
-            second.grouped_mm_weight(sorter.rows(grad), hidden, counts).to(down.dtype),
-        ),
-    )
-    dx = sorter.summed(matmul(request, dpre, gate_up, counts, False, expert_quant), torch.ones_like(weights))
-    return dx, take(dweights, dest).view(weights.shape)
-
-
 routed_op.register_autograd(_backward, setup_context=_save)
-routed_op.flops = lambda *args: _flops(*args[4:8])
-routed_backward_op.flops = lambda *args: _flops(*args[5:8], args[13]) * (1 if args[12] else 2)
+routed_op.flops = lambda *args: _flops(args[4], args[6], args[7])
+routed_backward_op.flops = lambda *args: _flops(args[5], args[7], args[13]) * (1 if args[12] else 2)

@@ -23,7 +23,7 @@ def _reader(
     """The back end for a read; whether it writes too; and, for a portable read, the one for its Sinkhorn."""
     t, n, dim = x.shape
     facts = x.device, x.dtype, t, dim, n, mixing.kind, mixing.iters
-    if (single_pass or y is not None) and offers(request, x.device, "write_read"):
+    if single_pass or (y is not None and offers(request, x.device, "write_read")):
         call = Call("write_read", *facts, single_pass=single_pass, branch_dtype=None if y is None else y.dtype)
         if (backend := choose(request, call)) is not portable:
             return backend, True, ()

@@ -53,7 +53,7 @@ class AllToAllDispatcher(Dispatcher):
         counts = torch.cat([leaving, arriving], dim=2).permute(1, 2, 0).tolist()  # The layer's one host sync.
         for route, (sent, _, received, slots) in zip(routes, counts, strict=True):
             route.sent, route.received, route.slots = sent, received, sum(slots)
-        return [route.start(*chunk) for route, *chunk in zip(routes, packed, xs, shares, strict=True)]
+        return list(map(_Route.start, routes, packed, xs, shares))
 
     def collect(self, out: Tensor, rows: Rows) -> Pending[Tensor]:
         returning = wire.transfer(rows.route.gather, rows.route.scatter_gradient, out)
