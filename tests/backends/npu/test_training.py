@@ -48,7 +48,7 @@ def command(run, *changes):
 
 
 def fused(changes):
-    return FUSED | {"quantized_mm": "npu" for change in changes if "expert_quant" in change}
+    return FUSED | ({"quantized_mm": "npu"} if "expert_quant" in str(changes) else {})
 
 
 def mhc_on(chip, tmp_path, *commands, **variables):
