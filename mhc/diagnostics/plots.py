@@ -43,7 +43,8 @@ def over_training(key: str, along: str = "tokens") -> Curve:
         if "gain" in key and run.is_residual:
             steps, x = run.series(along, "step")
             return np.stack([steps, x, np.ones_like(x)])
-        return np.vstack([run.series(key, "step")[0], run.series(key, along)])
+        rows = [row for row in run.rows if along in row and np.isfinite(row.get(key, np.nan))]
+        return np.array([(row["step"], row[along], row[key]) for row in rows], dtype=float).reshape(-1, 3).T
 
     return curve
 
@@ -115,7 +116,8 @@ def _style(axes: Any, panel: Panel) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e6e6e6", linewidth=0.6)
     axes.set_axisbelow(True)
-    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep="") if panel.x_label == "tokens" else "{x:,g}")
+    large = panel.x_label in ("tokens", "FLOPs")
+    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep="") if large else "{x:,g}")
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 4, 5, 10], integer=panel.x_label == "sublayer"))
     low, high = axes.dataLim.intervaly
     if panel.log and low > 0 and high > 20 * low:

@@ -16,9 +16,11 @@ from mhc.files import written_whole
 
 LOSS_PANELS = (
     Panel("Training loss against tokens", "tokens", over_training("loss")),
-    Panel("Training loss against time", "seconds of training", over_training("loss", "seconds")),
     Panel("Validation loss against tokens", "tokens", over_training("val_loss")),
+    Panel("Training loss against time", "seconds of training", over_training("loss", "seconds")),
     Panel("Validation loss against time", "seconds of training", over_training("val_loss", "seconds")),
+    Panel("Training loss against FLOPs", "FLOPs", over_training("loss", "flops")),
+    Panel("Validation loss against FLOPs", "FLOPs", over_training("val_loss", "flops")),
     Panel("Gradient norm, before clipping", "tokens", over_training("grad_norm"), log=True),
     Panel("Worst expert overload", "tokens", over_training("overload")),
 )
@@ -36,6 +38,17 @@ ARMS_NOTE = (
     "Loss is in nats per token, and ± is the standard deviation over seeds. Against the first arm, runs are paired "
     "by seed and ± is the 95% interval. Gains are those of the last reading, with their range over seeds."
 )
+BUDGET_NOTE = (
+    "Loss at the most that every finished run spent, and its difference from the first arm, paired by seed. "
+    "A costlier arm is read before its learning rate has decayed, which counts against it. "
+    "Times compare only if the runs had the same machine to themselves."
+)
+BUDGET_LOSSES = {
+    "val_loss": "Validation loss, interpolated between validations of the same batches. "
+    "If a cell is empty, validate more often, with a lower trainer.val_check_interval.",
+    "loss": "Training loss, averaged over the last tenth of the budget.",
+}
+NO_FLOPS = "Some runs logged no FLOPs, as in mhc 0.1. They are left out wherever loss is set against FLOPs."
 LOSS_NOTE = (
     "A line is the mean of an arm's finished runs, and its band goes from the lowest to the highest. "
     "A thin line that ends in a cross is one unfinished run. The last validation reads the whole split."
@@ -68,6 +81,14 @@ def _page(arms: Sequence[Arm]) -> Iterator[str]:
     yield f"<style>\n{files('mhc.diagnostics').joinpath('report.css').read_text('utf-8')}</style></head><body>"
     yield f"<h1>mhc report</h1><p>Arms: {len(arms)}. Runs: {len(runs)}.</p>"
     yield _heading("Arms", ARMS_NOTE) + _table(tables.arms_table(arms), arms)
+    if sources := tables.sources_table(arms):
+        yield _heading("Sources", "The final validation loss on each source.") + _table(sources, arms)
+    if len(arms) > 1:
+        yield _heading("At equal cost", BUDGET_NOTE)
+        for key, note in BUDGET_LOSSES.items():
+            yield f"<p>{note}</p>{_table(tables.budget_table(arms, key), arms)}"
+    if any(run.rows and "flops" not in run.rows[-1] for run in runs):
+        yield f"<p>{NO_FLOPS}</p>"
     yield _heading("Training", LOSS_NOTE) + _panels(arms, LOSS_PANELS)
     if any(run.readings for run in runs):
         yield _heading("Gain and streams", GAIN_NOTE) + _panels(arms, GAIN_PANELS)

@@ -26,6 +26,17 @@ class Run:
     readings: list[dict[str, Any]]  # health.jsonl
     summary: dict[str, Any] | None  # only a finished run has one
 
+    def __post_init__(self) -> None:
+        if math.isfinite(cost := self.flops_per_token):
+            self.rows = [row | {"flops": row["tokens"] * cost} if "tokens" in row else row for row in self.rows]
+
+    @property
+    def flops_per_token(self) -> float:
+        """NaN for a run of mhc 0.1, which logged none."""
+        rated = (row for row in self.rows if "flops_per_s" in row and row.get("tokens_per_s"))
+        logged = next((row["flops_per_s"] / row["tokens_per_s"] for row in rated), math.nan)
+        return float((self.summary or {}).get("flops_per_token", logged))
+
     @property
     def step(self) -> int:
         return int(self.rows[-1]["step"]) if self.rows else 0
@@ -76,7 +87,14 @@ class Run:
 
     @property
     def is_residual(self) -> bool:
-        return self.settings.get("model.connection") == "residual"
+        if self.model_key == "model.name":
+            return self.settings.get("model.connections.kind") is None
+        return self.model_key == "model.connection" and self.settings.get("model.connection") == "residual"
+
+    @property
+    def model_key(self) -> str:
+        """The setting that names the model: a user's class, a pretrained one, or the reference model's connection."""
+        return next((key for key in ("model._target_", "model.name") if key in self.settings), "model.connection")
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:

@@ -1,15 +1,23 @@
 """The report's tables, as rows of plain text with the heading first."""
 
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 from mhc.diagnostics.arms import Arm
+from mhc.diagnostics.runs import Run
 
 Table = list[list[str]]
 NOTHING = "\N{EN DASH}"
 # Losses compare only if they are of the same tokens.
-VALIDATION = ("data.path", "data.val_path", "data.val_fraction", "data.tokenizer", "data.text_field")
+VALIDATION = (
+    *("data.path", "data.weights", "data.val_path", "data.val_fraction"),
+    *("data.tokenizer", "data.text_field", "data.mask_documents"),
+)
+BUDGETS = {"tokens": "equal tokens ({:,.0f})", "seconds": "equal time ({:,.1f} s)", "flops": "equal FLOPs ({:.3g})"}
 # Student's t for a two-sided 95% interval, from 1 degree of freedom up.
 STUDENT_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 HEALTH_COLUMNS = {
@@ -22,6 +30,7 @@ HEALTH_COLUMNS = {
     "router_entropy": "router entropy",
     "quant_error": "quant. error",
     "quant_clipped": "clipped",
+    "down_quant_error": "down quant. error",
 }
 
 
@@ -46,6 +55,58 @@ def arms_table(arms: Sequence[Arm]) -> Table:
     return table
 
 
+def budget_table(arms: Sequence[Arm], key: str = "val_loss") -> Table:
+    """`key`, "val_loss" or "loss", at the most tokens, seconds and FLOPs that every finished run reached."""
+    runs = [run for arm in arms for run in arm.finished]
+    table = [["arm"], *([arm.label] for arm in arms)]
+    for along, heading in BUDGETS.items():
+        curves = (_comparable_series(run, key, along) for run in runs)
+        budget = min((x[-1] for x, _ in curves if len(x)), default=math.nan)
+        table[0] += [heading.format(budget) if math.isfinite(budget) else heading.partition(" (")[0], "difference"]
+        loss = functools.partial(_loss_at, key=key, along=along, budget=budget)
+        for arm, row in zip(arms, table[1:], strict=True):
+            row.append(mean_and_deviation(map(loss, arm.finished), "{:.4f}".format))
+            if arm is arms[0]:
+                row.append(NOTHING)
+            elif key == "val_loss" and len({_validation_sample(run) for run in arm.finished + arms[0].finished}) > 1:
+                row.append("other batches")
+            else:
+                row.append(loss_difference(arm, arms[0], loss))
+    return table
+
+
+def _loss_at(run: Run, key: str, along: str, budget: float) -> float:
+    """Never extrapolated. One batch's loss is noisy, so training loss is the mean over the budget's last tenth."""
+    x, y = _comparable_series(run, key, along)
+    if not len(x) or not x[0] <= budget <= x[-1]:
+        return math.nan
+    at = np.linspace(max(0.9 * budget, x[0]), budget, 1000) if key == "loss" else budget
+    return float(np.mean(np.interp(at, x, y)))
+
+
+def _comparable_series(run: Run, key: str, along: str) -> np.ndarray:
+    """The last validation reads the whole split, so it is left out where the earlier ones read a sample."""
+    series = run.series(key, along)
+    return series[:, :-1] if key == "val_loss" and _validation_sample(run) else series
+
+
+def _validation_sample(run: Run) -> tuple[object, ...]:
+    """What decides the batches of a validation on the way. It is empty if they are the whole split."""
+    sample = tuple(map(run.settings.get, ("trainer.limit_val_batches", "data.batch_size", "data.seq_len")))
+    return sample if sample[0] else ()
+
+
+def sources_table(arms: Sequence[Arm]) -> Table:
+    """The final validation loss of each source of a mixture. It has no rows if no run has several."""
+    summaries = [[run.summary or {} for run in arm.finished] for arm in arms]
+    keys = list(dict.fromkeys(key for ours in summaries for one in ours for key in one if key.startswith("val_loss/")))
+    rows = [
+        [arm.label, *(mean_and_deviation((one.get(key, math.nan) for one in ours), "{:.4f}".format) for key in keys)]
+        for arm, ours in zip(arms, summaries, strict=True)
+    ]
+    return [["arm", *(key.removeprefix("val_loss/") for key in keys)], *rows] if keys else []
+
+
 def health_table(arms: Sequence[Arm]) -> Table:
     """The mean over seeds of the last reading."""
     rows = [[arm.label, *(_mean(run.health(key) for run in arm.counted) for key in HEALTH_COLUMNS)] for arm in arms]
@@ -64,20 +125,20 @@ def runs_table(arms: Sequence[Arm]) -> Table:
     return table
 
 
-def loss_difference(arm: Arm, baseline: Arm) -> str:
-    """The mean difference and its 95% interval. A seed fixes weights and batches, so runs are paired by seed."""
+def loss_difference(arm: Arm, baseline: Arm, loss: Callable[[Run], float] = lambda run: run.val_loss) -> str:
+    """The mean difference and its 95% interval. A seed sets weights and batches, so runs are paired by seed."""
     if any(arm.settings.get(key) != baseline.settings.get(key) for key in VALIDATION):
         return "other data"
-    ours, theirs = ({run.settings.get("seed"): run.val_loss for run in one.finished} for one in (arm, baseline))
+    ours, theirs = ({run.settings.get("seed"): loss(run) for run in one.finished} for one in (arm, baseline))
     differences = _finite(ours[seed] - theirs[seed] for seed in ours if seed in theirs)
     if not differences:
         return NOTHING
     mean, freedom = statistics.mean(differences), len(differences) - 1
     if not freedom:
-        return f"{mean:+.4f} (one seed)"
+        return f"{mean:+z.4f} (one seed)"
     t = STUDENT_T[freedom - 1] if freedom <= len(STUDENT_T) else 1.96 + 2.37 / freedom + 2.82 / freedom**2
     margin = t * statistics.stdev(differences) / math.sqrt(len(differences))
-    return f"{mean:+.4f} ± {margin:.4f}" + (" (within noise)" if abs(mean) <= margin else "")
+    return f"{mean:+z.4f} ± {margin:.4f}" + (" (within noise)" if abs(mean) <= margin else "")
 
 
 def mean_and_deviation(values: Iterable[float], show: Callable[[float], str]) -> str:

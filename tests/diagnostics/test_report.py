@@ -3,7 +3,9 @@
 import base64
 import json
 import math
+import runpy
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import yaml
 
 from mhc.cli import main
 from mhc.diagnostics import plots, report, tables
-from mhc.diagnostics.arms import group_arms
+from mhc.diagnostics.arms import ADDED, ADDED_TO_MODEL, group_arms
 from mhc.diagnostics.log import append_reading
 from mhc.diagnostics.runs import find_runs
 from tests.diagnostics.toys import Net, reading, streams
@@ -60,6 +62,106 @@ def test_arms_are_labelled_by_what_differs_and_compared_seed_by_seed(tmp_path):
     assert residual[4:] == ["1", "1", "200 ± 0", "54 ± 0"]
     assert mhc[3] == "-0.1000 ± 0.0248"  # 4.303 * 0.01 / sqrt(3)
     assert hc[3] == "+0.0100 ± 0.2521 (within noise)"
+
+
+def write_costed_run(folder, seconds, flops, offset=0.0, **settings):
+    """Step s of 4 takes 100 tokens, `seconds`, and `flops` a token, and ends with a loss of `5 - s + offset`."""
+    write_run(folder, loss=1 + offset, **settings)
+    rate = 100 / seconds
+    cells = [
+        (s, 100 * s, seconds * s, 5 - s + offset, 5 - s + offset, rate, flops and flops * rate) for s in range(1, 5)
+    ]
+    header = "step,tokens,seconds,loss,val_loss,tokens_per_s,flops_per_s\n"
+    (folder / "metrics.csv").write_text(header + "".join(",".join(map(str, row)) + "\n" for row in cells))
+
+
+def test_an_arm_can_win_per_token_and_lose_per_second(tmp_path):
+    for seed, lead in enumerate([-0.49, -0.5, -0.51]):
+        write_costed_run(tmp_path / f"a{seed}", 1, 7, seed, seed=seed, model={"connection": "residual"})
+        write_costed_run(tmp_path / f"b{seed}", 2, 8, seed + lead, seed=seed)
+    write_costed_run(tmp_path / "stopped", 0.1, 8, seed=3, finished=False)
+    heading, residual, mhc = tables.budget_table(arms_of(tmp_path))
+    assert heading[1::2] == ["equal tokens (400)", "equal time (4.0 s)", "equal FLOPs (2.8e+03)"]
+    assert residual[1::2] == ["2.0000 ± 1.0000"] * 3
+    assert mhc[2::2] == ["-0.5000 ± 0.0248", "+1.5000 ± 0.0248", "+0.0000 ± 0.0248 (within noise)"]
+    # From 3.6 to 4 seconds, the first arm is at step 3.8 on average, and the second at step 1.9.
+    assert tables.budget_table(arms_of(tmp_path), "loss")[2][4] == "+1.4000 ± 0.0248"
+
+
+def test_equal_cost_compares_only_the_same_batches_and_never_extrapolates(tmp_path):
+    sampled = {"trainer": {"limit_val_batches": 2}}
+    write_costed_run(tmp_path / "0", 1, 7, **sampled)
+    write_costed_run(tmp_path / "1", 5, "", model={"dim": 1}, **sampled)
+    write_costed_run(tmp_path / "2", 1, 7, model={"dim": 2})
+    heading, first, slow, whole = tables.budget_table(arms_of(tmp_path))
+    assert (heading[1], first[1]) == ("equal tokens (300)", "2.0000")
+    assert slow[2:] == ["+0.0000 (one seed)", *[tables.NOTHING] * 4]
+    assert whole[2::2] == ["other batches"] * 3
+
+
+def test_a_released_run_joins_its_arm_and_other_models_get_short_labels(tmp_path):
+    from tests.training.jobs import composed
+
+    config = composed() | {"logger": {"csv": {"name": "x"}}}
+    released = {key: value for key, value in composed().items() if key not in ADDED}
+    for section in ("model", "data", "parallel"):
+        released[section] = {k: v for k, v in config[section].items() if f"{section}.{k}" not in ADDED | ADDED_TO_MODEL}
+    models = [{"_target_": "my.Net", "width": 3}, {"name": "gpt2", "connections": {"kind": None}}]
+    for index, settings in enumerate([config, released, *(config | {"model": model} for model in models)]):
+        folder = write_run(tmp_path / str(index))
+        (folder / "config.yaml").write_text(yaml.safe_dump(settings | {"seed": index}))
+    (tmp_path / "2/summary.json").write_text(json.dumps({"val_loss": 2, "val_loss/web": 1, "val_loss/code": 3}))
+    arms = arms_of(tmp_path)
+    assert [(arm.label, len(arm.runs)) for arm in arms] == [
+        ("model.name=gpt2", 1),
+        ("model.connection=mhc", 2),
+        ("model._target_=my.Net", 1),
+    ]
+    assert tables.sources_table(arms)[::3] == [["arm", "web", "code"], ["model._target_=my.Net", "1.0000", "3.0000"]]
+
+
+@pytest.mark.slow
+def test_the_study_of_worth_runs_at_a_toy_size_and_resumes(tmp_path, capsys):
+    from tests.training.jobs import corpus
+
+    worth = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/worth.py"))
+    out, text = tmp_path / "worth", corpus(tmp_path)
+    size = "model.dim=32 model.layers=1 model.hidden_dim=32 model.num_experts=4 data.seq_len=16 trainer.accelerator=cpu"
+    words = [
+        str(text),
+        *size.split(),
+        "--out",
+        str(out),
+        "--minutes",
+        "1e-9",
+        "--seeds",
+        "2",
+        "--rates",
+        "1e-9",
+        "1e-2",
+    ]
+    worth["main"](words)
+    printed = capsys.readouterr().out.partition("| arm")[2]
+
+    assert "".join((out / f"{name}.txt").read_text() for name in ("train", "tune", "report")) == text.read_text()
+    tuned, runs = find_runs([out / "tuning"]), find_runs([out / "runs"])
+    assert (len(tuned), {Path(run.settings["data.val_path"]).name for run in tuned}) == (10, {"tune.txt"})
+    assert (len(runs), {Path(run.settings["data.val_path"]).name for run in runs}) == (10, {"report.txt"})
+    assert {(run.state, run.settings["optim.lr"]) for run in runs} == {("finished", 1e-2)}
+    assert len(group_arms(runs)) == 5
+    dense, mhc = ([run.val_loss for run in find_runs([out / "runs" / name])] for name in ("dense", "mhc"))
+    row = next(line for line in printed.splitlines() if line.startswith("| mhc")).split(" | ")
+    assert float(row[2].split()[0]) == pytest.approx(np.mean(mhc) - np.mean(dense), abs=1e-4)
+    assert (out / "worth.png").read_bytes().startswith(b"\x89PNG")
+
+    lost = out / "runs/int8/1/summary.json"
+    lost.unlink()
+    kept = {path: path.stat().st_mtime_ns for path in out.rglob("summary.json")}
+    worth["main"](words)
+    assert lost.exists()
+    assert kept == {path: path.stat().st_mtime_ns for path in kept}
+    with pytest.raises(SystemExit, match="differs in rates"):
+        worth["main"]([*words, "3e-2"])
 
 
 def test_a_setting_that_one_arm_lacks_is_shown_and_other_data_is_not_compared(tmp_path):
