@@ -27,9 +27,9 @@ from mhc.diagnostics.arms import Arm
 from mhc.diagnostics.runs import Run, find_runs
 from mhc.errors import UsageError
 from mhc.files import written_whole
+from mhc.training.presets import config_dir, model_kind
 from mhc.training.ranks import Interrupted, RunStopped
 from mhc.training.run import train
-from mhc.training.settings import config_dir, model_kind
 
 MOE = {"connection": "residual", "single_pass": False, "quant": "none", "expert_quant": "none"}
 MHC = MOE | {"connection": "mhc"}
