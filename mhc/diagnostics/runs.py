@@ -143,7 +143,8 @@ def _read_rows(path: Path) -> list[Row]:
     table = read_table(path, STEP_COLUMNS)
     rows: list[Row] = []
     for cells in table.rows if table.terminated else table.rows[:-1]:  # A last line with no end is cut short.
-        row, step = {}, int(cells["step"])
+        row: Row = {}
+        step = int(cells["step"])
         for key, cell in cells.items():
             try:
                 row |= {key: float(cell)} if cell else {}
