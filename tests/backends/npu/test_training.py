@@ -105,6 +105,16 @@ def test_two_npus_do_the_same(tmp_path, chip, changes):
 
 @pytest.mark.slow
 @host.needs_the_mock
+def test_two_npus_as_pipeline_stages(tmp_path):
+    run = tmp_path / "run"
+    printed = mhc_on("a2", tmp_path, command(run, "model.layers=2", "parallel.stages=2", "trainer.devices=2"))
+    assert "Sample:" in printed
+    assert (jobs.summary(run)["ranks"], jobs.summary(run)["backends"]) == (2, FUSED)
+    assert_trains_as_the_cpu_does(run, "model.layers=2")
+
+
+@pytest.mark.slow
+@host.needs_the_mock
 def test_every_other_setting_keeps_to_what_the_device_has(tmp_path):
     failures = json.loads(device.run(tmp_path, "a2", "-m", "tests.backends.npu.options", tmp_path).splitlines()[-1])
     assert not failures, "\n".join(f"{name}\n{error}" for name, error in failures.items())
