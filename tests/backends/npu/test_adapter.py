@@ -44,6 +44,11 @@ def chosen(**changes):
     return {op: mhc.backends.choose("auto", call(op, **changes)).__name__.rpartition(".")[2] for op in OPS}
 
 
+def used():
+    """The mock's tensors are the CPU's here, so the ops that only a CPU has are recorded too."""
+    return {op: name for op, name in mhc.backends.used().items() if op not in interface.MODEL_OPS}
+
+
 def names(calls):
     return {name for name, *_ in calls}
 
@@ -67,7 +72,7 @@ def test_the_preset_runs_every_op_on_the_vendors_operators(chip):
         step(model, ids)
         calls.clear()  # Those of the self-checks prove nothing.
         step(model, ids)
-    assert mhc.backends.used() == PRESET
+    assert used() == PRESET
     own = {name for name in host.NATIVE if "mhc" in name} | {"npu_moe_finalize_routing"}
     shared = {"npu_moe_init_routing_quant", "npu_moe_init_routing_v2", "npu_grouped_matmul"}
     shared |= {"npu_swiglu", "npu_swiglu_backward"}
@@ -85,7 +90,7 @@ def test_the_presets_micro_batch_is_within_the_limits():
 def test_fp32_streams_stay_fp32_and_still_get_the_vendors_sinkhorn(chip, sinkhorn):
     with host.simulated(chip):
         step(preset_model(stream_dtype="float32", dim=512), torch.randint(11, (1, 4)))
-        assert mhc.backends.used() == PRESET | {
+        assert used() == PRESET | {
             "sinkhorn": "npu",
             "read_streams": "portable",
             "write_streams": "portable",
