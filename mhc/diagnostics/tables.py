@@ -65,7 +65,9 @@ def budget_table(arms: Sequence[Arm], key: str = "val_loss") -> Table:
         table[0] += [heading.format(budget) if math.isfinite(budget) else heading.partition(" (")[0], "difference"]
         loss = functools.partial(_loss_at, key=key, along=along, budget=budget)
         for arm, row in zip(arms, table[1:], strict=True):
-            row.append(mean_and_deviation(map(loss, arm.finished), "{:.4f}".format))
+            values = _finite(map(loss, arm.finished))
+            some = f" ({len(values)} of {len(arm.finished)} runs)" if 0 < len(values) < len(arm.finished) else ""
+            row.append(mean_and_deviation(values, "{:.4f}".format) + some)
             if arm is arms[0]:
                 row.append(NOTHING)
             elif key == "val_loss" and len({_validation_sample(run) for run in arm.finished + arms[0].finished}) > 1:

@@ -97,6 +97,8 @@ def test_equal_cost_compares_only_the_same_batches_and_never_extrapolates(tmp_pa
     assert (heading[1], first[1]) == ("equal tokens (300)", "2.0000")
     assert slow[2:] == ["+0.0000 (one seed)", *[tables.NOTHING] * 4]
     assert whole[2::2] == ["other batches"] * 3
+    write_costed_run(tmp_path / "3", 1, "", seed=1, **sampled)
+    assert tables.budget_table(arms_of(tmp_path))[1][5] == "2.0000 (1 of 2 runs)"
 
 
 def test_a_released_run_joins_its_arm_and_other_models_get_short_labels(tmp_path):
