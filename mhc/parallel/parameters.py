@@ -37,16 +37,19 @@ def replace(model: nn.Module, new: Mapping[Tensor, nn.Parameter]) -> None:
 
 
 @torch.compiler.disable
-def local(reducer: Reducer, replicas: dist.ProcessGroup | None, senders: int, weight: DTensor) -> Tensor:
+def local(
+    reducer: Reducer, replicas: dist.ProcessGroup | None, senders: int, weight: DTensor, *, fresh: bool = False
+) -> Tensor:
     """This rank's part of a weight. Its gradient will be that of the mean of all ranks' losses.
 
     replicas: the ranks that hold the same part, unless FSDP averages over them.
     senders: how many ranks' tokens reach this part, whose gradients it has therefore summed already.
+    fresh: nothing else holds the gradient that will arrive, so it can be scaled in place.
     """
     part = weight.to_local()
     if part.requires_grad and torch.is_grad_enabled():
         if senders > 1:
-            part.register_hook(lambda grad: None if grad is None else grad / senders)
+            part.register_hook(lambda grad: None if grad is None else grad.div_(senders) if fresh else grad / senders)
         if replicas is not None and replicas.size() > 1:
             reducer.watch(weight, replicas)
     return part

@@ -97,8 +97,9 @@ def lay_out(
     if sparse is not None:
         held_on = sparse[(sparse.mesh_dim_names or ())[-1]] if with_fsdp else sparse
         new |= {weight: distribute(weight, held_on, split=True) for weight in split}
-        to_local = partial(local, reducer, sparse.get_group(0) if sparse.ndim == 2 else None, sparse.shape[-1])
+        replicas = sparse.get_group(0) if sparse.ndim == 2 else None
         for layer in layers:
+            to_local = partial(local, reducer, replicas, sparse.shape[-1], fresh=not layer.own_experts)
             shard_experts(
                 layer, sparse.get_group(sparse.ndim - 1), to_local, chunks=exchange_chunks, quantize_all=quantize_all
             )

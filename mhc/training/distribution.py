@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mhc import parallel
+from mhc.backends.cpu import memory
 from mhc.models import Transformer
 from mhc.training.data import Batch
 from mhc.training.settings import Config
@@ -23,6 +24,8 @@ def distribute(model: Any, config: Config, device: torch.device, precision: str,
         model = parallel.pipeline_model(model, device_type=device.type, **settings, **pipeline)
     else:
         parallel.shard_model(model, device_type=device.type, **settings)
+    if device.type == "cpu" and settings["experts"] > 1:
+        memory.pool().spare = 0  # Sizes follow the routing, so a spare block seldom fits again.
     if born_sharded:
         model.to_empty(device=device)
         stored = model.state_dict()

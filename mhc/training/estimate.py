@@ -163,7 +163,7 @@ class RankEstimate:
         experts = max((sum(w.numel() for w in layer.experts.parameters()) for layer in self.layers), default=0)
         head = self.stages[-1].last * shape["vocab_size"] * shape["dim"] * (self.stored + self.narrow)
         streams = 3 * shape["streams"] * shape["dim"] * self.stream
-        return max(self.tokens * (rows + streams) + 2 * experts / self.layout.experts * self.stored, head)
+        return max(self.tokens * (rows + streams) + experts / self.layout.experts * self.stored, head)
 
     def _in_flight(self) -> int:
         """How many forward passes through one of this rank's stages may be waiting for their backward."""

@@ -25,6 +25,7 @@ class Pool:
 
     def __init__(self, most_idle: int) -> None:
         self.most_idle = most_idle
+        self.spare = most_idle // 4  # how far all blocks together may exceed the most that were ever in use
         self.idle: dict[int, mmap.mmap] = {}  # by serial number, longest idle first
         self.in_use = self.peak = self.made = 0
         self.lock = threading.RLock()  # The garbage collector may give a block back in the middle of a call.
@@ -50,7 +51,7 @@ class Pool:
     def _new(self, size: int) -> tuple[int, mmap.mmap]:
         needed = self.in_use + size
         # Blocks of sizes that are no longer asked for must not pile up, but a few shapes may take turns.
-        self._trim(max(self.peak, needed) + self.most_idle // 4 - needed)
+        self._trim(max(self.peak, needed) + self.spare - needed)
         try:
             block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         except OSError as error:
