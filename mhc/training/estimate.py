@@ -102,7 +102,8 @@ class RankEstimate:
         shape, dim = self.shape, self.shape["dim"]
         if isinstance(branch, AttentionBranch):
             keys = dim * (shape["kv_heads"] or shape["heads"]) // shape["heads"]
-            per_token = (4 * dim + 4 * keys) * self.narrow
+            rotated = 0 if self.config["trainer"]["accelerator"] == "cpu" else dim + 2 * keys  # Its kernel keeps none.
+            per_token = (3 * dim + 2 * keys + rotated) * self.narrow
         elif isinstance(branch, DenseBranch):
             per_token = (dim + 3 * branch.mlp.hidden_dim) * self.narrow
         else:

@@ -61,7 +61,8 @@ def test_that_layout_builds_with_the_weights_that_the_plan_counts(paper, rank):
     ["", "model.connection=residual", "model.shared_experts=2 model.top_k=4 model.kv_heads=1 model.dense_layers=1"],
 )
 def test_activations_are_what_a_forward_saves(words):
-    config = compose_settings(["data.batch_size=2", "data.seq_len=32", "model.layers=3", *words.split()])
+    sizes = ["data.batch_size=2", "data.seq_len=32", "model.layers=3"]
+    config = compose_settings(["trainer.accelerator=cpu", *sizes, *words.split()])
     model, saved = mhc.models.Transformer(**config["model"] | {"vocab_size": 16}), {}
 
     def note(tensor):
