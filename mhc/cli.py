@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from mhc.backends import UnavailableError
-from mhc.errors import MissingExtraError, UsageError
+from mhc.errors import MissingExtraError, UsageError, plain_warnings
 
 Handler = Callable[[argparse.Namespace], int | None]
 AddCommand = Callable[[str, str, Handler], argparse.ArgumentParser]
@@ -44,7 +44,7 @@ def plan(args: argparse.Namespace) -> None:
 def add_prepare(command: AddCommand) -> None:
     parser = command("prepare", "tokenise a corpus ahead of training", prepare)
     parser.add_argument("paths", metavar="PATH", nargs="+", help="files, folders or globs, read as one corpus")
-    parser.add_argument("--tokenizer", default="bytes", help="bytes (default), a hub name or a tokenizer.json")
+    parser.add_argument("--tokenizer", default="bytes", help="bytes (default), a hub name, a tokenizer.json or a run")
     parser.add_argument("--text-field", default="text", help="the key or column with the text (default: text)")
     parser.add_argument("--encoding", help="of the text files, if it is not UTF-8")
     parser.add_argument("--vocab-size", type=int, help="that ids in .bin files lie below (default: the tokenizer's)")
@@ -52,8 +52,9 @@ def add_prepare(command: AddCommand) -> None:
 
 def prepare(args: argparse.Namespace) -> None:
     from mhc import data
+    from mhc.formats.load import find_tokenizer
 
-    tokenizer = data.load_tokenizer(args.tokenizer)
+    tokenizer = find_tokenizer(args.tokenizer)
     source = args.paths[0] if len(args.paths) == 1 else args.paths
     options = {"text_field": args.text_field, "encoding": args.encoding, "vocab_size": args.vocab_size}
     corpus = data.prepare(source, tokenizer, **options)
@@ -180,7 +181,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         args = build_parser().parse_args(argv)
     try:
-        return args.handler(args) or 0
+        with plain_warnings():
+            return args.handler(args) or 0
     except (UsageError, MissingExtraError, UnavailableError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -1,7 +1,12 @@
-"""The error for a user's mistake, and imports of optional packages."""
+"""The error for a user's mistake, warnings on the command line, and imports of optional packages."""
 
 import importlib
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -21,3 +26,19 @@ def require(module: str, extra: str) -> ModuleType:
             f"this needs {module}, which the '{extra}' extra installs: "
             f'run pip install ".[{extra}]" in a clone of mhc ({error})'
         ) from error
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Print our own warnings as one line. They are about the user's files and settings, not about our source."""
+    usual, package = warnings.formatwarning, os.path.dirname(__file__) + os.sep
+
+    def plain(message: Any, category: type[Warning], filename: str, *rest: Any, **more: Any) -> str:
+        ours = filename.startswith(package)
+        return f"warning: {message}\n" if ours else usual(message, category, filename, *rest, **more)
+
+    warnings.formatwarning = plain
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual

@@ -1,9 +1,8 @@
 """Files -> memory-mapped tokens -> batches."""
 
-from mhc.data.batches import split, training_batch, validation_batch, validation_windows
+from mhc.data.batches import Mixture, document_ids, split, training_batch, validation_batch, validation_windows
 from mhc.data.cache import Corpus
 from mhc.data.corpus import prepare
-from mhc.data.mixture import Mixture, document_ids
 from mhc.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_folder, tokenizer_from_state
 
 __all__ = [

@@ -1,8 +1,10 @@
 """The validation split, and batches as pure functions of their position in a run."""
 
 import hashlib
+import math
 import struct
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -30,6 +32,57 @@ def split(tokens: Tokens, val_fraction: float, seq_len: int) -> tuple[Tokens, To
     return tokens[:-held_out], tokens[-held_out:]
 
 
+class Mixture:
+    """`sources` of tokens, of which each gives its share of `weights` of the sequences, whatever its size.
+
+    The sources take turns evenly, and each gives its sequences in the order that it would alone.
+    """
+
+    def __init__(self, sources: Sequence[Tokens], weights: Sequence[float]) -> None:
+        self.sources, self.shares = list(sources), shares(weights, len(sources))
+
+    def __len__(self) -> int:
+        """The number of tokens that are drawn from."""
+        return sum(len(tokens) for tokens, share in zip(self.sources, self.shares, strict=True) if share)
+
+    def locate(self, sequence: int) -> tuple[int, int]:
+        """The source of a run's `sequence`-th sequence, and how many that source gave before it.
+
+        The first source takes its share of the sequence numbers, evenly spaced; the others split the rest alike.
+        """
+        source, left = 0, Fraction(1)
+        while True:
+            rate = self.shares[source] / left
+            taken = math.floor(sequence * rate)
+            if math.floor((sequence + 1) * rate) > taken:
+                return source, taken
+            source, sequence, left = source + 1, sequence - taken, left - self.shares[source]
+
+    def batch(
+        self, *, seed: int, step: int, batch_size: int, seq_len: int, rows: slice = slice(None)
+    ) -> tuple[Tensor, Tensor]:
+        """`(inputs, targets)`, int64 `[rows, seq_len]`: those rows of the batch that `step` has over all ranks."""
+        if batch_size < 1:
+            raise UsageError(f"data.batch_size is {batch_size}; it must be at least 1")
+        places = map(self.locate, range(step * batch_size, (step + 1) * batch_size)[rows])
+        sequences = [_sequence(self.sources[source], seed, index, seq_len) for source, index in places]
+        drawn = np.array(sequences, np.int64).reshape(-1, seq_len + 1)
+        return torch.from_numpy(drawn[:, :-1].copy()), torch.from_numpy(drawn[:, 1:].copy())
+
+
+def shares(weights: Sequence[float], sources: int) -> list[Fraction]:
+    """`weights` scaled to sum to 1. They are taken as written, so that [0.3, 0.1] draws what [3, 1] draws."""
+    if len(weights) != sources:
+        raise UsageError(
+            f"data.weights has {len(weights)} entries and data.path has {sources}: give one weight for each "
+            "source, as in data.path=[web,code] data.weights=[3,1]"
+        )
+    if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
+        raise UsageError(f"data.weights={list(weights)} must be numbers, 0 or more, and not all 0")
+    exact = [Fraction(str(weight)) for weight in weights]
+    return [weight / sum(exact) for weight in exact]
+
+
 def training_batch(
     tokens: Tokens, *, seed: int, step: int, batch_size: int, seq_len: int, rows: slice = slice(None)
 ) -> tuple[Tensor, Tensor]:
@@ -37,20 +90,12 @@ def training_batch(
 
     An epoch cuts the tokens into adjoining windows at a random offset, and visits each once in random order.
     """
-    check_training(len(tokens), seq_len)
-    drawn = [training_sequence(tokens, seed, index, seq_len) for index in batch_rows(step, batch_size, rows)]
-    return inputs_and_targets(drawn, seq_len)
+    return Mixture([tokens], [1]).batch(seed=seed, step=step, batch_size=batch_size, seq_len=seq_len, rows=rows)
 
 
-def batch_rows(step: int, batch_size: int, rows: slice) -> range:
-    """Which of a run's sequences those rows of `step`'s batch are."""
-    if batch_size < 1:
-        raise UsageError(f"data.batch_size is {batch_size}; it must be at least 1")
-    return range(step * batch_size, (step + 1) * batch_size)[rows]
-
-
-def training_sequence(tokens: Tokens, seed: int, index: int, seq_len: int) -> np.ndarray:
+def _sequence(tokens: Tokens, seed: int, index: int, seq_len: int) -> np.ndarray:
     """The `seq_len + 1` ids of the `index`-th sequence that is drawn from `tokens`."""
+    check_training(len(tokens), seq_len)
     # One window fewer than would fit, so that every offset gives the same number of them.
     windows = max(len(tokens) // seq_len - 1, 1)
     epoch, position = divmod(index, windows)
@@ -59,9 +104,12 @@ def training_sequence(tokens: Tokens, seed: int, index: int, seq_len: int) -> np
     return np.asarray(tokens[start : start + seq_len + 1])
 
 
-def inputs_and_targets(sequences: Sequence[np.ndarray], seq_len: int) -> tuple[Tensor, Tensor]:
-    drawn = np.array(sequences, np.int64).reshape(-1, seq_len + 1)
-    return torch.from_numpy(drawn[:, :-1].copy()), torch.from_numpy(drawn[:, 1:].copy())
+def document_ids(inputs: Tensor, end_id: int) -> Tensor:
+    """Which document of its row each token of `inputs` `[rows, seq_len]` is in; int64 of the same shape.
+
+    An end token opens the next document, as it does in generation. So no target depends on another document.
+    """
+    return torch.cumsum(inputs == end_id, dim=-1)
 
 
 def validation_windows(tokens: Tokens, seq_len: int) -> int:

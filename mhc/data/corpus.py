@@ -130,7 +130,7 @@ def _key(kinds: Kinds, options: list, codec: str | None, progress: bool) -> str:
         # A file that is not what its name says is refused now, and not hours into tokenising.
         if not _is_parquet(file, kinds[file]) and kinds[file] != "ids":
             with warnings.catch_warnings(action="ignore"):
-                next(read_text(file, codec), "")
+                next(read_text(file, codec, lambda position: None), "")
         with file.open("rb") as stream:
             key.update(f"{kinds[file]} {hashlib.file_digest(stream, 'sha256').hexdigest()}".encode())
     return key.hexdigest()
@@ -163,13 +163,13 @@ def _documents(
         kind = kinds[file]
         if _is_parquet(file, kind):
             records = parquet_texts(file, field, advance)
+        elif kind == "columns":
+            records = table_texts(file, read_text(file, codec, advance, by_line=True), field)
         else:
             rest = read_text(file, codec, advance)
             first = next(rest, "")
             chunks = chain([first] if first else [], rest)
-            if kind == "columns":
-                records = table_texts(file, chunks, field)
-            elif kind == "json" or (kind is None and _starts_with_record(file, first, field)):
+            if kind == "json" or (kind is None and _starts_with_record(file, first, field)):
                 records = json_texts(file, chunks, field)
             else:
                 if _LOOKS_LIKE_JSON.match(first):
@@ -185,8 +185,7 @@ def _documents(
         yield from ([text] for text in records)
     if plain and with_records:  # As a data set's README would be.
         warnings.warn(
-            f"the corpus has plain text, such as {plain}, beside its records; a glob can leave it out",
-            stacklevel=2,
+            f"the corpus has plain text, such as {plain}, beside its records; a glob can leave it out", stacklevel=2
         )
 
 

@@ -27,18 +27,16 @@ def mapped(files: list[Path], tracked: Iterable[tuple[Path, Progress]], vocab_si
     """
 
     def scan() -> dict[str, Any]:
-        sha256, largest, layouts = hashlib.sha256(), 0, []
+        sha256, layouts = hashlib.sha256(), []
         for file, advance in tracked:
             dtype, count = "<u2", 0
             for ids in _read_ids(file, vocab_size, advance):
                 sha256.update(ids.astype("<u4", copy=False).data)
-                dtype, count, largest = ids.dtype.str, count + len(ids), max(largest, int(ids.max()))
+                dtype, count = ids.dtype.str, count + len(ids)
             layouts.append((dtype, file.stat().st_size - count * np.dtype(dtype).itemsize, count))
-        return {"sha256": sha256.hexdigest(), "largest": largest, "layouts": layouts}
+        return {"sha256": sha256.hexdigest(), "layouts": layouts}
 
-    found = remembered("ids", files, scan)
-    if found["largest"] >= vocab_size:  # Checked against a larger vocabulary: this raises, and names the id.
-        scan()
+    found = remembered(["ids", vocab_size], files, scan)
     shards = [Shard(file.resolve(), *layout) for file, layout in zip(files, found["layouts"], strict=True) if layout[2]]
     if not shards:
         return None

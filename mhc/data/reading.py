@@ -17,6 +17,7 @@ from xopen import xopen
 from mhc.errors import UsageError
 
 BLOCK_BYTES = 2**20
+MAX_RECORD_CHARS = 16_000_000
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _OTHER_FORMATS = {
     rb"PK\x03\x04": "a binary file (a zip archive or an Office document): unpack it, or save it as text",
@@ -24,6 +25,8 @@ _OTHER_FORMATS = {
     rb"%PDF-\d": "a binary file (a PDF): extract its text first",
     rb"\{\\rtf1": "rich text (RTF): save it as plain text",
 }
+# Less those that text does hold: backspace, white space, DOS's end mark, escape, record separator.
+_CONTROL = re.compile(r"[\x01-\x07\x10-\x19\x1c\x1d\x1f]")
 # Any two bytes pass for UTF-16, so one-byte text inside it would be read as Chinese.
 _ONE_BYTE_WORDS = re.compile(rb"(?: [a-z]{2,15}[,.]?){4}")
 _SWAPPED_LINE_END = "\u0a00"  # No character has this code.
@@ -55,7 +58,7 @@ def unpacked(path: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
                 yield content, file
     except UsageError:
         raise
-    except Exception as error:  # Each decompressor has errors of its own.
+    except Exception as error:  # Each decompressor, and Arrow, has errors of its own.
         if isinstance(error, OSError) and error.errno:
             raise UsageError(f"cannot read {path}: {error.strerror}") from error
         fault = "cut off" if isinstance(error, EOFError) else "damaged or cut off"
@@ -80,14 +83,15 @@ def codec_name(encoding: str | None) -> str | None:
         ) from error
 
 
-def read_text(path: Path, encoding: str | None, progress: Progress = lambda position: None) -> Iterator[str]:
-    """The text in non-empty chunks, without byte-order mark, and with every line end as "\\n"."""
+def read_text(path: Path, encoding: str | None, progress: Progress, by_line: bool = False) -> Iterator[str]:
+    """The text in non-empty chunks or lines, without byte-order mark, and with every line end as "\\n"."""
     codec, line, begun = _codec(path, encoding), 1, False
     with unpacked(path) as (content, file), io.TextIOWrapper(content, codec, "mhc.nul") as text:
-        while chunk := text.read(BLOCK_BYTES):
+        while chunk := text.readline(2 * MAX_RECORD_CHARS) if by_line else text.read(BLOCK_BYTES):
             progress(file.tell())
-            if (place := chunk.find("\0")) >= 0:
-                line += chunk.count("\n", 0, place)
+            start = "" if begun else chunk[:8192]
+            if "\0" in chunk or len(_CONTROL.findall(start)) > max(len(start) / 25, 8):
+                line += chunk.count("\n", 0, max(chunk.find("\0"), 0))
                 raise UsageError(
                     f"{path}, line {line}: not {codec} text, so the file is binary, damaged, or in another encoding "
                     "or several. Leave it out, save it as UTF-8, or name its encoding, as in data.encoding=cp1252 "
@@ -111,6 +115,8 @@ def _codec(path: Path, encoding: str | None) -> str:
         if re.match(signature, head):
             raise UsageError(f"{path} is {what}")
     found = json.detect_encoding(head)
+    if found == "utf-8" and head.count(0) > len(head) / 3:  # Unmarked UTF-16 may open with a curly quote.
+        found = json.detect_encoding(head[4:])
     if encoding and encoding.endswith(("-le", "-be")) and found not in ("utf-8-sig", "utf-16", "utf-32"):
         return encoding
     if encoding is None or found != "utf-8":

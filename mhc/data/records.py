@@ -1,32 +1,31 @@
 """The text of each record of a JSON, CSV or Parquet file."""
 
 import csv
-import io
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import chain, islice, product
 from pathlib import Path
 from typing import IO, Any
 
-from mhc.data.reading import BLOCK_BYTES, Progress, read_blocks, unpacked
+from mhc.data.reading import BLOCK_BYTES, MAX_RECORD_CHARS, Progress, read_blocks, unpacked
 from mhc.errors import UsageError, require
 from mhc.files import cache_dir
 
-MAX_RECORD_CHARS = 16_000_000
 # Between records: white space (RFC 7464's separator too), commas, joined files' BOMs, DOS's end mark.
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
 # Objects become tuples of pairs, so that a doubled key shows. `int` would refuse very long numbers.
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=float)
 _HEADER_LINES = 100
+_BAD_ROW = ". The file is cut off, or a cell with a separator, a quote or a line end is not quoted; fix the row"
 
 
 def json_texts(path: Path, chunks: Iterator[str], field: str) -> Iterator[str]:
     """Records may be one to a line, spread over lines, or the items of an array."""
     buffer, start, line, in_array = "", 0, 1, False
-    try:
+    with _located(lambda: f"{path}, line {line}"):
         while True:
             end = _BETWEEN.match(buffer, start).end()  # type: ignore[union-attr]
             line, start = line + buffer.count("\n", start, end), end
@@ -49,22 +48,18 @@ def json_texts(path: Path, chunks: Iterator[str], field: str) -> Iterator[str]:
                 raise ValueError(f'found {record!r:.40}, where a record such as {{"{field}": "..."}} should be')
             yield _checked_text(record[_find_field([name for name, _ in record], field)][1], field)
             line, start = line + buffer.count("\n", start, end), end
-    except UsageError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path}, line {line}: {error}") from None
 
 
-def table_texts(path: Path, chunks: Iterator[str], field: str) -> Iterator[str]:
+def table_texts(path: Path, lines: Iterator[str], field: str) -> Iterator[str]:
     """The column `field` of a CSV or TSV file. Empty rows, and the header when it comes again, are skipped."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
-    lines = _lines(chunks)
+    lines = (line.rstrip("\x1a") for line in lines)
     head = list(islice(lines, _HEADER_LINES))
     if not "".join(head).strip():
         return
     above, dialect = _find_header(path, head, field)
     rows, line = csv.reader(chain(head[above:], lines), strict=True, **dialect), above + 1
-    try:
+    with _located(lambda: f"{path}, line {line}"):
         header = next(rows)
         column, width = _find_field(header, field), _filled(header)
         line += rows.line_num
@@ -74,77 +69,58 @@ def table_texts(path: Path, chunks: Iterator[str], field: str) -> Iterator[str]:
                     raise csv.Error(f"the row has {len(row)} cells and the header has {len(header)}")
                 yield row[column]
             line = above + rows.line_num + 1
-    except csv.Error as error:
-        raise UsageError(
-            f"{path}, line {line}: {error}. The file is cut off, or a cell that holds a separator, a quote or a "
-            "line end is not quoted; fix or remove the row"
-        ) from None
-    except UsageError:
-        raise
-    except ValueError as error:
-        raise UsageError(f"{path}, line {line}: {error}") from None
 
 
 def parquet_texts(path: Path, field: str, progress: Progress) -> Iterator[str]:
-    arrow, row = require("pyarrow", "data"), 1
+    parquet, row = require("pyarrow.parquet", "data"), 1
     with unpacked(path) as (content, stored), ExitStack() as stack:
         file: IO[bytes] = stored
         if content is not stored:  # Parquet is read from its end. The temporary folder may be in memory.
             file = stack.enter_context(tempfile.TemporaryFile(dir=cache_dir()))
             file.writelines(read_blocks(path))
-        try:
-            for value in _column(file, field, path.stat().st_size, progress):
-                yield _checked_text(value.decode() if isinstance(value, bytes) else value, field)
-                row += 1
-        except (arrow.ArrowException, OSError) as error:
-            raise UsageError(
-                f"{path} is cut off, damaged or not a Parquet file ({error}). Download or copy it again"
-            ) from error
-        except ValueError as error:
-            raise UsageError(f"{path}, row {row}: {error}") from None
+        # Without a buffer size, or with pre-buffering, a whole row group is read at once.
+        table = parquet.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True)
+        names = table.schema_arrow.names
+        with _located(lambda: f"{path}, row {row}"):
+            for batch in table.iter_batches(16, columns=[names[_find_field(names, field)]], use_threads=False):
+                progress(stored.tell())
+                for value in batch.column(0).to_pylist():
+                    yield _checked_text(value.decode() if isinstance(value, bytes) else value, field)
+                    row += 1
 
 
-def _column(file: IO[bytes], field: str, size: int, progress: Progress) -> Iterator[Any]:
-    # Without a buffer size, or with pre-buffering, a whole row group is read at once.
-    table = require("pyarrow.parquet", "data").ParquetFile(
-        file, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
-    )
-    names = table.schema_arrow.names
-    columns, done = [names[_find_field(names, field)]], 0
-    for index in range(table.num_row_groups):
-        group = table.metadata.row_group(index)
-        rows = min(max(BLOCK_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), 64)
-        for batch in table.iter_batches(rows, [index], columns, use_threads=False):
-            yield from batch.column(0).to_pylist()
-            done += len(batch)
-            progress(size * done // table.metadata.num_rows)
-
-
-def _lines(chunks: Iterator[str]) -> Iterator[str]:
-    line = ""
-    for part in chain.from_iterable(io.StringIO(chunk) for chunk in chunks):
-        line += part
-        if line.endswith("\n") or len(line) > MAX_RECORD_CHARS:
-            yield line
-            line = ""
-    yield line.rstrip("\x1a")
+@contextmanager
+def _located(place: Callable[[], str]) -> Iterator[None]:
+    """Put the place in the file before the message of a bad record."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (ValueError, RecursionError, csv.Error) as error:
+        raise UsageError(f"{place()}: {error}{_BAD_ROW if isinstance(error, csv.Error) else ''}") from None
 
 
 def _find_header(path: Path, lines: list[str], field: str) -> tuple[int, dict[str, Any]]:
     """The line that has `field` for a cell, and the dialect in which it does. What is above it is a title."""
-    found = []
+    found: dict[int, tuple[int, dict[str, Any]]] = {}
     for (index, line), separator in product(enumerate(lines), ",;\t|"):
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
         if _matches(cells, field):
             # A table of one column has no separator, so its cells may hold any of them.
             dialect = {"delimiter": separator if cells[1:] else "\0", "skipinitialspace": f"{separator} " in line}
-            found.append((sum(map(bool, cells)) == 1, index, dialect))  # A title may be the field's name alone.
+            found.setdefault(index, (sum(map(bool, cells)), dialect))
     if not found:
         raise UsageError(
             f"{path} has no column {field!r}: it begins {''.join(lines).strip()[:100]!r}. Set data.text_field to the "
             "column with the text, or name the file *.txt to train on all of it"
         )
-    return min(found, key=lambda candidate: candidate[:2])[1:]
+    (first, (width, dialect)), *others = found.items()
+    for index, (cells_below, below) in others:  # A title may be the field's name, alone or in a phrase.
+        if width == 1 < cells_below and not "".join(lines[first + 1 : index]).strip(",;|\t\n "):
+            return index, below
+        if cells_below > 1 and (width == 1 or dialect["skipinitialspace"] > below["skipinitialspace"]):
+            raise UsageError(f"{path}: line {first + 1} or line {index + 1} may be the header; remove the other")
+    return first, dialect
 
 
 def _filled(row: list[str]) -> int:

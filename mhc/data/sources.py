@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import sysconfig
 import warnings
 from collections import Counter
@@ -125,3 +126,17 @@ def _standard_library() -> list[Path]:
     if not files:
         raise UsageError(f"this Python has no sources in {folder} to serve as the corpus; set data.path")
     return sorted(files, key=lambda file: file.name)
+
+
+def source_names(sources: Sequence[Source]) -> list[str]:
+    """A distinct name for each source: the last part of their paths that tells them apart, less suffixes."""
+    paths = []
+    for source in sources:
+        parts = [part for part in Path(entries(source or "corpus")[0]).parts if not re.search(r"[*?]", part)]
+        words = [re.sub(r"[^\w-]+", "_", part.lstrip(".").partition(".")[0]).strip("_") for part in parts]
+        paths.append([word for word in words if word] or ["corpus"])
+    for depth in range(1, max(map(len, paths)) + 1):
+        names = [words[max(len(words) - depth, 0)] for words in paths]
+        if len(set(names)) == len(names):
+            return names
+    return [f"{words[-1]}_{index}" for index, words in enumerate(paths)]

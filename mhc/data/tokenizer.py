@@ -1,9 +1,7 @@
 """Tokenizers: UTF-8 bytes, or any of the `tokenizers` library; and storing them with a run."""
 
-import glob
 import json
 import os
-import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -18,7 +16,6 @@ from mhc.files import written_whole
 STATE_VERSION = 1
 STATE_FILE = "mhc-tokenizer.json"
 DEFINITION_FILE = "tokenizer.json"
-_RUN_MARKS = ("checkpoints/*.ckpt", "last.ckpt", "step-*.ckpt", "header.pt")
 # In order of preference: a chat model's own end token closes a turn, not a document.
 END_TOKENS = (
     "<|endoftext|>",
@@ -138,7 +135,7 @@ class LibraryTokenizer(Tokenizer):
 
 
 def load_tokenizer(spec: str | os.PathLike[str]) -> Tokenizer:
-    """`"bytes"`, a hub name, a tokenizer.json or its folder; or the tokenizer of a run, a checkpoint or an export."""
+    """`"bytes"`, a hub name, a tokenizer.json or its folder; or the tokenizer of an export."""
     name = os.fspath(spec)
     if name == "bytes":
         return ByteTokenizer()
@@ -150,10 +147,6 @@ def load_tokenizer(spec: str | os.PathLike[str]) -> Tokenizer:
         return tokenizer_from_folder(path)
     if os.path.isfile(path / DEFINITION_FILE):
         path /= DEFINITION_FILE
-    elif path.suffix == ".ckpt" or zipfile.is_zipfile(path) or any(glob.glob(m, root_dir=path) for m in _RUN_MARKS):
-        from mhc.formats.checkpoint import read_checkpoint
-
-        return tokenizer_from_state(read_checkpoint(path, verify=False).header["tokenizer"])
     if os.path.isfile(path) or name.lower().endswith(".json") or name.startswith((".", "/", "~")):
         return LibraryTokenizer(name, _read(path))
     library = require("tokenizers", "data")

@@ -1,6 +1,7 @@
 """Turn what is on disk back into a model."""
 
 import os
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc.data import Tokenizer, tokenizer_from_folder, tokenizer_from_state
+from mhc.data import Tokenizer, load_tokenizer, tokenizer_from_folder, tokenizer_from_state
 from mhc.errors import UsageError
 from mhc.formats.architecture import check_trust, construct, search_working_directory
 from mhc.formats.checkpoint import Checkpoint, read_checkpoint
 from mhc.formats.export import Export, find_export, read_export
 from mhc.models import generate
+
+RUN_MARKS = ("checkpoints/*.ckpt", "last.ckpt", "step-*.ckpt", "header.pt")
 
 
 @dataclass
@@ -80,6 +83,15 @@ def load_saved(path: str | os.PathLike[str], *, trust_code: bool = False) -> Sav
     header, model = checkpoint.header, _checkpoint_model(checkpoint, trust_code)
     data = header["config"]["data"]
     return Saved(model, tokenizer_from_state(header["tokenizer"]), data["seq_len"], header["model_config"], data)
+
+
+def find_tokenizer(spec: str | os.PathLike[str]) -> Tokenizer:
+    """What `data.tokenizer` names: anything that `load_tokenizer` takes, or a run or a checkpoint."""
+    path = Path(os.path.expanduser(spec))
+    is_run = os.path.isdir(path) and not (path / "tokenizer.json").exists() and any(map(any, map(path.glob, RUN_MARKS)))
+    if spec != "bytes" and (is_run or path.suffix == ".ckpt" or zipfile.is_zipfile(path)):
+        return tokenizer_from_state(read_checkpoint(path, verify=False).header["tokenizer"])
+    return load_tokenizer(spec)
 
 
 def build_model(config: Mapping[str, Any], weights: Mapping[str, Tensor], *, trust_code: bool = False) -> Any:

@@ -1,13 +1,11 @@
 """The Hydra program behind `python train.py` and `mhc train`."""
 
 import argparse
-import os
 import re
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -19,7 +17,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from mhc.errors import UsageError
+from mhc.errors import UsageError, plain_warnings
 from mhc.formats.architecture import search_working_directory
 from mhc.training.presets import config_dir
 from mhc.training.ranks import EXPECTED_ERRORS, Interrupted, RunStopped, launcher_rank
@@ -53,7 +51,7 @@ def main(arguments: Sequence[str]) -> int:
             return float("inf")
 
     try:
-        with outliving_the_reader(), _plain_warnings(), _command_line(arguments):
+        with outliving_the_reader(), plain_warnings(), _command_line(arguments):
             hydra.main(str(config_dir()), "train", version_base="1.3")(job)()
     except EXPECTED_ERRORS as error:
         _report(f"error: {error}", shared=True)
@@ -65,17 +63,6 @@ def main(arguments: Sequence[str]) -> int:
     finally:
         sweep.tidy()
     return 1 if failures else 0
-
-
-def _plain_warnings() -> AbstractContextManager[object]:
-    """Our own warnings are about the user's files and settings, so they need no line of our source."""
-    usual, package = warnings.formatwarning, str(Path(__file__).parents[1]) + os.sep
-
-    def plain(message: Any, category: type[Warning], filename: str, *rest: Any, **more: Any) -> str:
-        ours = filename.startswith(package)
-        return f"warning: {message}\n" if ours else usual(message, category, filename, *rest, **more)
-
-    return patch.object(warnings, "formatwarning", plain)
 
 
 def _report(message: str, shared: bool) -> None:

@@ -11,11 +11,11 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 
 from mhc import data
-from mhc.data.batches import check_training
-from mhc.data.mixture import shares, source_names
+from mhc.data.batches import check_training, shares
 from mhc.data.shards import Tokens
-from mhc.data.sources import Source, warn_of_overlap
+from mhc.data.sources import Source, source_names, warn_of_overlap
 from mhc.errors import UsageError
+from mhc.formats.load import find_tokenizer
 from mhc.training.ranks import launcher_rank
 from mhc.training.settings import Config
 
@@ -69,7 +69,7 @@ class TextData(LightningDataModule):
         self.batch_size: int = self.settings["batch_size"]
         self.val_limit: int | None = config["trainer"]["limit_val_batches"]
         self.shard: tuple[int, int] | None = None
-        self.tokenizer = data.load_tokenizer(str(self.settings["tokenizer"]))
+        self.tokenizer = find_tokenizer(str(self.settings["tokenizer"]))
         self.vocab_size: int = config["model"].get("vocab_size") or self.tokenizer.vocab_size
         if self.vocab_size < self.tokenizer.vocab_size:
             raise UsageError(

@@ -9,8 +9,8 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mhc import data
 from mhc.errors import UsageError
+from mhc.formats.load import find_tokenizer
 from mhc.nn import MoE
 from mhc.parallel.layout import Layout
 from mhc.training.estimate import RankEstimate
@@ -67,7 +67,7 @@ def make_plan(config: Config) -> Plan:
         raise UsageError("mhc plan knows only the reference Transformer's activations: choose one of its presets")
     ranks = _ranks(config["trainer"])
     precision = planned_precision(config["trainer"], ranks)
-    vocab_size = config["model"].get("vocab_size") or data.load_tokenizer(str(config["data"]["tokenizer"])).vocab_size
+    vocab_size = config["model"].get("vocab_size") or find_tokenizer(str(config["data"]["tokenizer"])).vocab_size
     model: Any = outline(describe_model(config, vocab_size))
     layout = check_layout(config, model.config["num_experts"], ranks)
     estimates = [RankEstimate(model, config, layout, precision, position) for position in range(layout.stages)]

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from mhc.errors import plain_warnings
 from mhc.training.ranks import EXPECTED_ERRORS, RunStopped
 
 SETTINGS_FILE = "settings.json"
@@ -18,6 +19,7 @@ def outcome_file(folder: Path, local_rank: int) -> Path:
     return folder / f"outcome-{local_rank}.json"
 
 
+@plain_warnings()
 def main(folder: Path, launcher: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training starts, there is nothing to save.
     threading.Thread(target=_exit_with, args=(launcher,), daemon=True).start()

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from mhc import data
-from mhc.data.mixture import source_names
+from mhc.data.sources import source_names
 from mhc.errors import UsageError
 from mhc.training.data import TextData
 

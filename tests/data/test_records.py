@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mhc.data.records import MAX_RECORD_CHARS, json_texts
+from mhc.data.records import MAX_RECORD_CHARS, json_texts, parquet_texts
 from mhc.errors import MissingExtraError, UsageError
 
 TEXTS = ['Café "one"\nline', "raw \u2028 and \x85 and 😀", "kept \r\n } ] \\"]
@@ -129,6 +129,15 @@ def test_parquet_gives_its_column_across_row_groups(write, read, kind):
     assert read(write("a.parquet", parquet(pa.array(texts, kind), "Text", row_group_size=100))) == texts
 
 
+@pytest.mark.parametrize("rows", [100, 4000])
+def test_parquet_is_read_in_bounded_memory_whatever_its_row_groups(write, rows):
+    texts = [f"{index:08}" * 1000 for index in range(4000)]  # 32 MB
+    options = {"compression": "none", "use_dictionary": False, "write_batch_size": 16}
+    path = write("a.parquet", parquet(texts, row_group_size=rows, **options))
+    before = pa.total_allocated_bytes()
+    assert max(pa.total_allocated_bytes() for _ in parquet_texts(path, "text", lambda _: None)) - before < 8e6
+
+
 def test_parquet_may_be_compressed_or_have_no_suffix(write, read):
     assert read(write("a.parquet.gz", gzip.compress(parquet(TEXTS)))) == TEXTS
     assert read(write("000000_0", parquet(TEXTS, compression="zstd"))) == TEXTS
@@ -151,6 +160,6 @@ def test_bad_parquet_names_the_cause(write, read, content, message):
 
 def test_parquet_without_pyarrow_names_the_extra(write, read, monkeypatch):
     path = write("a.parquet", parquet(TEXTS))
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(MissingExtraError, match="'data' extra"):
         read(path)

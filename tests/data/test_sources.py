@@ -1,9 +1,11 @@
 import argparse
 import os
+import warnings
 from pathlib import Path
 
 import pytest
 
+from mhc import cli
 from mhc.errors import UsageError
 
 
@@ -92,3 +94,13 @@ def test_the_default_corpus_is_the_standard_library(read):
     documents = read(None)
     assert len(documents) > 100
     assert Path(argparse.__file__).read_text(encoding="utf-8") in documents
+
+
+def test_a_command_prints_a_warning_as_one_line(write, capsys):
+    path = str(write("a.txt", "text"))
+    with warnings.catch_warnings(action="always"):  # pytest would record it; this prints it as Python does.
+        warnings.showwarning = lambda *args: print(warnings.formatwarning(*args[:4]), end="")
+        assert cli.main(["prepare", path, path]) == 0
+    warning, result = capsys.readouterr().out.splitlines()
+    assert warning.startswith(f"warning: {path} is named more than once")
+    assert result.startswith('{"documents": 1')

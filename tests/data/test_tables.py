@@ -50,6 +50,10 @@ def test_a_table_of_one_column_has_no_separator(write, read):
     assert read(write("a.csv", 'text\nhello, world; again\n"a ""b""\nc"\n')) == ["hello, world; again", 'a "b"\nc']
 
 
+def test_a_cell_may_hold_the_name_of_the_column(write, read):
+    assert read(write("a.csv", "ID,Type,Text\n1,text,a\n2,image,b\n")) == ["a", "b"]
+
+
 def test_named_as_text_a_table_is_one_document(write, read):
     assert read(write("a.csv.txt", table())) == [table()]
 
@@ -67,6 +71,8 @@ def test_a_cell_may_be_long_and_a_file_empty(write, read, tmp_path):
         ("id,body\n1,a\n", r" has no column 'text': it begins 'id,body.*data\.text_field"),
         ("id,text,text\n1,a,b\n", ", line 1: .*matches both"),
         ('Title\nid,text\n1,"a\nb"\n2,hello, world\n', ", line 5: the row has 3 cells and the header has 2"),
+        ("Text, as of 1 May\nid,text\n1,a\n", ": line 1 or line 2 may be the header"),
+        ("text\nfirst\nplain, text\nlast, one\n", ": line 1 or line 3 may be the header"),
         ("id,text\n1,a\n2\n", ", line 3: the row has 1 cells"),
         ("text,id\na,1\nTotal: 1 row\n", ", line 3: the row has 1 cells"),
         ('id,text\n1,a\n2,"cut\noff', ", line 3: unexpected end of data"),

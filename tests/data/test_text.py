@@ -18,6 +18,11 @@ def test_every_unicode_form_gives_the_same_text(write, read, small_blocks, codec
     assert read(write("a.txt", (mark + TEXT.replace("\n", line_end)).encode(codec))) == [TEXT]
 
 
+@pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_unmarked_text_may_open_with_a_curly_quote(write, read, codec):
+    assert read(write("a.txt", "“Hello,” she said.\n".encode(codec))) == ["“Hello,” she said.\n"]
+
+
 def test_nothing_else_is_normalised(write, read):
     text = "  e\u0301 \u00a0 \x1b[32mgreen\x1b[0m \x85 trailing  \n\n\nno final line end"
     assert read(write("a.txt", text)) == [text]
@@ -74,7 +79,7 @@ def test_text_with_another_encoding_appended_is_refused(write, read, first, seco
 
 def test_utf16_in_the_wrong_byte_order_is_refused_and_chinese_is_not(write, read):
     with pytest.raises(UsageError, match="read as utf-16-le, and has text in another encoding"):
-        read(write("a.txt", "“Hello”\n".encode("utf-16-be")), encoding="utf-16")
+        read(write("a.txt", "専門家の混合。\n".encode("utf-16-be")), encoding="utf-16")
     text = "不不不不不不，上上上上上，映映映映映传传传传传。\n"  # noqa: RUF001
     assert read(write("a.txt", text.encode("utf-16"))) == [text]
 
@@ -91,6 +96,7 @@ def tar_archive():
     [
         pytest.param(random.Random(0).randbytes(5000), "binary", id="noise"),
         pytest.param(bytes(5000), "binary", id="zeros"),
+        pytest.param(bytes(range(1, 128)) * 9, "binary", id="no NUL"),
         pytest.param(tar_archive(), "tar archive", id="tar"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
         (b"PK\x03\x04\x14\0", "zip archive"),

@@ -14,6 +14,7 @@ from torch import nn
 import mhc
 from mhc import cli, data
 from mhc.errors import UsageError
+from mhc.formats.load import find_tokenizer
 from mhc.training.evaluate import evaluate
 from mhc.training.run import train
 from tests.training import jobs
@@ -79,7 +80,7 @@ def test_what_the_release_saved_scores_as_a_plain_loop_does(tmp_path, name, seq_
 
 
 def test_token_files_score_as_their_text_does(folder, masked, tmp_path):
-    tokens = data.prepare(folder / "val.jsonl", data.load_tokenizer(masked[0]), text_field="body").tokens
+    tokens = data.prepare(folder / "val.jsonl", find_tokenizer(masked[0]), text_field="body").tokens
     for index, part in enumerate(np.split(tokens, [20])):
         part.tofile(tmp_path / f"{index}.bin")
     assert evaluate(masked[0], tmp_path) == evaluate(masked[0], folder / "val.jsonl")
@@ -111,7 +112,7 @@ def test_a_custom_model_needs_trust_and_bytes_are_those_of_the_text(folder):
 
     (folder / "words.json").unlink()
     for path in [run, run / "checkpoints", run / "checkpoints/last.ckpt"]:
-        assert data.load_tokenizer(path).encode("7 times") == words.encode("7 times").ids
+        assert find_tokenizer(path).encode("7 times") == words.encode("7 times").ids
 
 
 def test_a_pretrained_model_agrees_with_its_run(folder):
@@ -155,5 +156,5 @@ def test_a_mistake_gets_one_line(tmp_path, monkeypatch, capsys, words, message):
 
 
 @pytest.mark.parametrize("name", ["last.ckpt", "safetensors", "tensor-cache/config.json", "."])
-def test_load_tokenizer_takes_what_the_release_saved(name):
-    assert data.load_tokenizer(FIXTURE / name).name == "bytes"
+def test_find_tokenizer_takes_what_the_release_saved(name):
+    assert find_tokenizer(FIXTURE / name).name == "bytes"
