@@ -17,6 +17,7 @@ from mhc.training.lifeline import Lifeline
 
 BACKENDS = {"cuda": "nccl", "npu": "hccl"}
 TIMEOUT = timedelta(minutes=30)  # of a collective, for a rank that is alive and stuck
+VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers the steps of salloc's shell and of the batch script from here.
 
 
@@ -43,7 +44,7 @@ def torchrun_variables(slurm: Mapping[str, str]) -> dict[str, str]:
         raise UsageError(f"srun spread {tasks} tasks unevenly over {nodes} nodes: give it --ntasks-per-node")
     per_node = tasks // nodes
     rank = node * per_node + local_rank  # Neighbours share a node, whatever srun's --distribution.
-    if slurm.get("SLURM_GPUS_PER_TASK"):  # Each task sees its own device alone, as device 0.
+    if _has_own_devices(slurm, per_node):  # Its first is device 0, as if it had the node to itself.
         node, local_rank, per_node = rank, 0, 1
     hosts = slurm.get("SLURM_STEP_NODELIST") or slurm.get("SLURM_NODELIST", "127.0.0.1")
     first_host = "127.0.0.1" if nodes == 1 else SLURMEnvironment.resolve_root_node_address(hosts)
@@ -59,6 +60,15 @@ def torchrun_variables(slurm: Mapping[str, str]) -> dict[str, str]:
         "MASTER_PORT": slurm.get("MASTER_PORT", str(port)),
         "TORCHELASTIC_RUN_ID": "srun",
     }
+
+
+def _has_own_devices(slurm: Mapping[str, str], per_node: int) -> bool:
+    """Whether srun hides the other tasks' devices. Several options do, and `--gpu-bind=none` undoes them."""
+    bound = bool(slurm.get("SLURM_GPUS_PER_TASK"))
+    for name in VISIBLE_DEVICES:
+        if seen := re.findall(r"[^,]+", slurm.get(name, "")):
+            return len(seen) < per_node and (bound or len(seen) == 1)
+    return bound
 
 
 def _srun_tasks(slurm: Mapping[str, str]) -> int:

@@ -39,9 +39,21 @@ def test_the_tasks_of_srun_are_ranks_with_neighbours_on_one_node(monkeypatch):
         choose_hardware(trainer | {"devices": 8})
 
 
-def test_a_task_that_is_bound_to_one_gpu_uses_device_0():
-    place = torchrun_variables(srun_variables(5, 8) | {"SLURM_GPUS_PER_TASK": "1"})
-    assert [place[name] for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE")] == ["5", "0", "1", "8"]
+@pytest.mark.parametrize(
+    ("variables", "device", "neighbours"),
+    [
+        pytest.param({"SLURM_GPUS_PER_TASK": "1"}, "0", "1", id="--gpus-per-task=1"),
+        pytest.param({"SLURM_GPUS_PER_TASK": "2", "CUDA_VISIBLE_DEVICES": "0,1"}, "0", "1", id="--gpus-per-task=2"),
+        pytest.param({"CUDA_VISIBLE_DEVICES": "0"}, "0", "1", id="--gpu-bind=single:1"),
+        pytest.param({"ROCR_VISIBLE_DEVICES": "3"}, "0", "1", id="--ntasks-per-gpu=1"),
+        pytest.param({"SLURM_GPUS_PER_TASK": "1", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}, "3", "4", id="--gpu-bind=none"),
+        pytest.param({"CUDA_VISIBLE_DEVICES": "0,1"}, "3", "4", id="too few, which is refused later"),
+    ],
+)
+def test_a_task_uses_device_0_only_if_the_other_tasks_devices_are_hidden(variables, device, neighbours):
+    place = torchrun_variables(srun_variables(3, 4) | variables)
+    found = [place[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+    assert found == ["3", "4", device, neighbours]
 
 
 @pytest.mark.parametrize(
