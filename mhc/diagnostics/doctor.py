@@ -7,6 +7,7 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from types import ModuleType
 
@@ -122,17 +123,23 @@ def _try(backend: ModuleType, call: Call, finding: Finding) -> str | None:
         backend.load(call)
     except UnavailableError as failure:
         return str(failure)
-    fault = selfcheck.fault(backend, call)
-    if fault is None:
-        run = selfcheck.trial(call)
-        finding.error = selfcheck.error(backend, run)
-        if finding.error > selfcheck.tolerance(call):
-            fault = f"at a larger size it differs from the portable path by {finding.error:.2g}, relative"
-    if fault is not None:
+    if fault := selfcheck.fault(backend, call) or _fault_at_full_size(backend, call, finding):
         finding.mismatch = True
         return fault
+    run = selfcheck.trial(call)
     slow, fast = best_seconds([functools.partial(run, each) for each in (portable, backend)], call.device)
     finding.speed_up = slow / fast
+    return None
+
+
+def _fault_at_full_size(backend: ModuleType, call: Call, finding: Finding) -> str | None:
+    try:
+        with getattr(backend, "on_trial", nullcontext)(call.device):
+            finding.error = selfcheck.error(backend, selfcheck.trial(call))
+    except Exception as failure:  # The other ops are still worth a report.
+        return f"at a larger size it fails with {type(failure).__name__}: {failure}"
+    if finding.error > selfcheck.tolerance(call):
+        return f"at a larger size it differs from the portable path by {finding.error:.2g}, relative"
     return None
 
 

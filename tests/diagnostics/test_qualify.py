@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ import torch
 
 from mhc import backends, cli
 from mhc.backends import choice, cpu
-from mhc.backends.interface import MODEL_OPS, UnsupportedError
+from mhc.backends.interface import MODEL_OPS, Call, UnsupportedError
 from mhc.diagnostics import qualify
 from mhc.diagnostics.qualify import Size, Step, Worker, accuracy, perform, speed
 from tests.backends.npu import device as ascend
@@ -114,6 +115,29 @@ def test_training_that_diverges_from_the_portable_path_fails(doctor, monkeypatch
     status, printed, _ = doctor("train 20 steps, single")
     assert status == 1
     assert "the runs diverge" in printed
+
+
+@pytest.mark.parametrize(
+    ("file", "variable", "cause"),
+    [("nvidia0", "CUDA_VISIBLE_DEVICES", "cannot use"), ("davinci3", "ASCEND_RT_VISIBLE_DEVICES", "(?i)npu")],
+)
+def test_an_accelerator_that_torch_cannot_use_is_no_pass(doctor, monkeypatch, tmp_path, file, variable, cause):
+    monkeypatch.setattr(qualify, "DEVICE_FILES", tmp_path)
+    monkeypatch.delenv(variable, raising=False)
+    assert doctor("find", "sinkhorn")[0] == 0
+    (tmp_path / file).touch()
+    status, _, steps = doctor("find", "sinkhorn")
+    assert (status, [step["status"] for step in steps]) == (1, ["FAILED", "ok"])
+    assert re.search(cause, steps[0]["text"])
+    monkeypatch.setenv(variable, "")
+    assert doctor("find", "sinkhorn")[0] == 0
+
+
+def test_the_short_check_reports_a_kernel_that_crashes_only_at_a_larger_size(monkeypatch):
+    spoil(monkeypatch, "swiglu", lambda out: 1 / 0)
+    finding = qualify.doctor.diagnose(Call("swiglu", *TINY))
+    assert (finding.chosen, finding.mismatch) == ("portable", True)
+    assert "ZeroDivisionError" in finding.passed_over["cpu"]
 
 
 def test_what_the_chip_lacks_is_left_out():

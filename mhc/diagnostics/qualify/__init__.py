@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import os
 import time
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 
 import torch
 
+from mhc.backends import UnavailableError
+from mhc.backends.npu import vendor
 from mhc.diagnostics import doctor
 from mhc.diagnostics.qualify import accuracy, speed
 from mhc.diagnostics.qualify.cases import CASES, Size
@@ -18,6 +21,12 @@ from mhc.files import written_whole
 
 BUDGET = 465  # seconds. On a GPU, timings end here, so that the whole takes under 8 minutes. No check is ever cut.
 HUNG = 600  # seconds for one step
+DEVICE_FILES = Path("/dev")
+# Each driver's files there, and the variable that hides its devices.
+DRIVERS = {
+    "NVIDIA GPU": ("nvidia[0-9]*", "CUDA_VISIBLE_DEVICES"),
+    "NPU": ("davinci[0-9]*", "ASCEND_RT_VISIBLE_DEVICES"),
+}
 
 
 def qualify(out: str | None = None) -> bool:
@@ -37,7 +46,8 @@ def sizes(device: torch.device) -> tuple[list[Size], Size]:
 
 def plan(device: torch.device) -> list[Step]:
     checked, small = sizes(device)
-    steps = [Step(f"{name}, {size}", partial(accuracy.check, name, size)) for size in checked for name in CASES]
+    steps = [Step(f"find the {kind}", partial(_unusable, kind)) for kind in _installed() if device.type == "cpu"]
+    steps += [Step(f"{name}, {size}", partial(accuracy.check, name, size)) for size in checked for name in CASES]
     for call in doctor.model_calls(device, min(checked[0].tokens, 1024), checked[0].dim):
         steps.append(Step(f"{call.op}, {Size(*call[1:5])}", partial(accuracy.check_against_portable, call)))
     models: dict[str, dict[str, Any]] = {
@@ -60,6 +70,25 @@ def plan(device: torch.device) -> list[Step]:
         timings["MoE beside Liger"] = partial(speed.moe, size, "none", liger)
     steps.append(Step("time a copy", partial(speed.copy_rate, device), timing=True))
     return steps + [Step(f"time {name}, {size}", work, timing=True) for name, work in timings.items()]
+
+
+def _installed() -> list[str]:
+    """The accelerators that have a driver here, and that the user has not hidden."""
+    return [
+        kind
+        for kind, (files, visible) in DRIVERS.items()
+        if any(DEVICE_FILES.glob(files)) and os.environ.get(visible) not in ("", "-1")
+    ]
+
+
+def _unusable(kind: str) -> str:
+    """A pass on the CPU must not be taken for a pass on the accelerator."""
+    if kind == "NPU":
+        vendor.imported("torch_npu")  # It says why, if that is the cause.
+    raise UnavailableError(
+        f"this machine has {kind}s that torch {torch.__version__} cannot use, so only the CPU is checked. "
+        f"If that is what you mean, set {DRIVERS[kind][1]} to nothing"
+    )
 
 
 def run(steps: list[Step], device: torch.device, header: list[str], out: str | None) -> bool:
