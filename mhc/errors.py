@@ -30,12 +30,12 @@ def require(module: str, extra: str) -> ModuleType:
 
 @contextmanager
 def plain_warnings() -> Iterator[None]:
-    """Print our own warnings as one line. They are about the user's files and settings, not about our source."""
+    """Print each warning as one line. Ours are about the user's files and settings, so only others' give a place."""
     usual, package = warnings.formatwarning, os.path.dirname(__file__) + os.sep
 
-    def plain(message: Any, category: type[Warning], filename: str, *rest: Any, **more: Any) -> str:
-        ours = filename.startswith(package)
-        return f"warning: {message}\n" if ours else usual(message, category, filename, *rest, **more)
+    def plain(message: Any, category: type[Warning], filename: str, lineno: int, line: str | None = None) -> str:
+        place = "" if filename.startswith(package) else f" ({filename}:{lineno})"
+        return f"warning: {' '.join(str(message).splitlines())}{place}\n"
 
     warnings.formatwarning = plain
     try:

@@ -3,7 +3,7 @@
 import io
 import os
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,19 @@ def build_callbacks(config: Config) -> list[Callback]:
             callback.dirpath = os.path.realpath(Path(str(config["run_dir"]), "lightning").expanduser())
         built.append(callback)
     return built
+
+
+def check_monitors(own: Sequence[Callback], sets: Collection[str]) -> None:
+    """Lightning would find a misnamed validation loss only at the first validation, and before any checkpoint."""
+    if not all(type(callback).__module__.startswith("lightning.") for callback in own):
+        return  # A user's callback may log any name.
+    known = ["val_loss", *(f"val_loss/{name}" for name in sets if len(sets) > 1)]
+    for callback in own:
+        if (monitor := str(getattr(callback, "monitor", ""))).lower().startswith("val") and monitor not in known:
+            raise UsageError(
+                f"in callbacks.*, {type(callback).__name__} has monitor={monitor}, which this run does not log: "
+                f"give {' or '.join(known)}"
+            )
 
 
 def entries(config: Config, group: str) -> dict[str, dict[str, Any]]:

@@ -17,7 +17,7 @@ from mhc import backends
 from mhc.errors import UsageError
 from mhc.nn import MoE
 from mhc.training import private
-from mhc.training.callbacks import build_callbacks
+from mhc.training.callbacks import build_callbacks, check_monitors
 from mhc.training.checkpoints import Checkpoints
 from mhc.training.cluster import adopt_slurm_ranks, ranks_together, started_as_a_rank
 from mhc.training.folder import RunFolder
@@ -114,6 +114,7 @@ def _fit(
     own: list[Callback],
 ) -> dict[str, Any]:
     """`own` are the user's callbacks; `first` come before all others."""
+    check_monitors(own, data.val_shares)
     folder = loggers.folder
     metrics = Metrics(module, data, folder)
     checkpoints = Checkpoints(module, data, folder, metrics, own)
@@ -128,6 +129,8 @@ def _fit(
     on_ctrl_c = signal.getsignal(signal.SIGINT)
     with closing(checkpoints), closing(metrics), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec.*")  # Lightning's use of torch, not the user's.
+        if module.config["resume"]:
+            warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
         try:
             trainer.fit(module, datamodule=data)
         except SystemExit as stop:

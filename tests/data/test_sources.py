@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mhc import cli
-from mhc.errors import UsageError
+from mhc.errors import UsageError, plain_warnings
 
 
 def test_a_folder_is_read_in_order_without_hidden_files_or_litter(write, read, tmp_path):
@@ -104,3 +104,8 @@ def test_a_command_prints_a_warning_as_one_line(write, capsys):
     warning, result = capsys.readouterr().out.splitlines()
     assert warning.startswith(f"warning: {path} is named more than once")
     assert result.startswith('{"documents": 1')
+
+
+def test_a_library_s_warning_is_one_line_with_its_place():
+    with plain_warnings():
+        assert warnings.formatwarning("one\ntwo", UserWarning, "theirs.py", 3) == "warning: one two (theirs.py:3)\n"

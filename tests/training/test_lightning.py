@@ -96,6 +96,20 @@ def test_early_stopping_saves_and_validates_on_the_whole_split(tmp_path):
     assert EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")[-1].step == 4
 
 
+@pytest.mark.parametrize("monitor", ["val_los", "val_loss/web"])
+def test_a_misnamed_monitor_is_refused_before_the_folder_is_made(tmp_path, capsys, monitor):
+    assert main(jobs.arguments(tmp_path / "run", "callbacks=best", f"callbacks.best.monitor={monitor}")) == 1
+    assert f"monitor={monitor}, which this run does not log: give val_loss" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_resume_does_not_warn_of_its_own_best_weights(tmp_path, recwarn):
+    for steps in (2, 3):
+        job(tmp_path / "run", words=("callbacks=best",), trainer__max_steps=steps, resume="auto")
+    assert (tmp_path / "run/lightning/best.ckpt").exists()
+    assert not [warning for warning in recwarn if "not empty" in str(warning.message)]
+
+
 def test_lightning_installs_no_signal_handler_and_broadcasts_nothing(tmp_path):
     class Look(Callback):
         def on_validation_start(self, trainer, module):
