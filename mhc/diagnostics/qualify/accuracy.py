@@ -28,16 +28,16 @@ def check(name: str, size: Size) -> str:
     error, where = largest_error(case, size.device)
     limit = max(3e-2 if size.dtype in HALF else 1e-4, {"none": 0, "int8": 0.05, "fp8": 0.12}[case.quant])
     if not error <= limit:
-        raise WrongResultError(f"{where} is off by {error:.1e}, and the limit is {limit:.0e}")
-    return f"error {error:.0e}, limit {limit:.0e}"
+        raise WrongResultError(f"{where} is off by {error:.1e}, and the limit is {limit:g}")
+    return f"error {error:.0e}, limit {limit:g}"
 
 
 def check_against_portable(call: Call) -> str:
     """For an op that `mhc.reference` does not have."""
     error, limit = selfcheck.error(choose(requested(), call), selfcheck.trial(call)), selfcheck.tolerance(call)
     if not error <= limit:
-        raise WrongResultError(f"it is off the portable path by {error:.1e}, and the limit is {limit:.0e}")
-    return f"error {error:.0e} against the portable path, limit {limit:.0e}"
+        raise WrongResultError(f"it is off the portable path by {error:.1e}, and the limit is {limit:g}")
+    return f"error {error:.0e} against the portable path, limit {limit:g}"
 
 
 def largest_error(case: Case, device: torch.device) -> tuple[float, str]:
