@@ -83,7 +83,8 @@ class HealthMonitor:
         return health
 
     def _hooks(self) -> Iterator[Any]:
-        for start in self.model.stages if hasattr(self.model, "forward_backward") else [self.model]:  # A pipeline
+        starts: Any = self.model.stages if hasattr(self.model, "forward_backward") else [self.model]  # A pipeline
+        for start in starts:
             yield start.register_forward_pre_hook(self._start_product)
         layers: dict[nn.Module, tuple[str, str]] = {}
         stacked: set[nn.Module] = set()

@@ -21,7 +21,8 @@ def shard_experts(
     layer.experts.register_forward_pre_hook(partial(_show_local_weights, to_local))
     layer.experts.register_forward_hook(_hide_local_weights, always_call=True)
     if type(layer.experts) is Experts:
-        layer.experts.__class__, layer.experts.dispatcher = ShardedExperts, layer.dispatcher
+        experts: Any = layer.experts
+        experts.__class__, experts.dispatcher = ShardedExperts, layer.dispatcher
 
 
 class ShardedExperts(Experts):

@@ -201,4 +201,4 @@ def _unfit_for_fsdp(model: nn.Module, split: set[Tensor]) -> set[Tensor]:
     for weight in model.parameters():
         sizes[weight.dtype] += weight.numel()
     usual = max(sizes, key=sizes.__getitem__, default=None)
-    return {weight for weight in model.parameters() if weight.ndim == 0 or weight.dtype != usual} - split
+    return {w for w in model.parameters() if (w.ndim == 0 or w.dtype != usual) and w not in split}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mhc.models import KVCache, Transformer
 from mhc.nn import aux_loss
+from mhc.parallel.gradients import Reducer
 
 
 class Stage(Transformer):
@@ -19,6 +20,9 @@ class Stage(Transformer):
     the `pre` [B, T, n] with which the next sublayer reads.
     """
 
+    sublayers: Any
+    gradient_reducer: Reducer  # once it is sharded
+
     def __init__(self, whole: Transformer, index: int, count: int) -> None:
         nn.Module.__init__(self)  # Transformer's own would make new layers.
         self.config, self.index, self.first, self.last = whole.config, index, index == 0, index == count - 1
@@ -27,7 +31,8 @@ class Stage(Transformer):
         self.positions = range(index * size, (index + 1) * size)
         if self.first or (self.last and whole.config["tie_embeddings"]):
             self.embedding = whole.embedding
-        stack, held = whole.sublayers, [whole.sublayers[position] for position in self.positions]
+        stack = whole.sublayers
+        held: list[Any] = [stack[position] for position in self.positions]
         self.sublayers = (
             type(stack)(held) if isinstance(stack, nn.ModuleList) else type(stack)(*held, recompute=stack.recompute)
         )

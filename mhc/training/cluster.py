@@ -37,8 +37,8 @@ def torchrun_variables(slurm: Mapping[str, str]) -> dict[str, str]:
     tasks = _srun_tasks(slurm)
     if tasks == 1:
         return {}
-    nodes = int(slurm.get("SLURM_STEP_NUM_NODES") or slurm.get("SLURM_NNODES", 1))
-    node, local_rank = int(slurm.get("SLURM_NODEID", 0)), int(slurm["SLURM_LOCALID"])
+    nodes = int(slurm.get("SLURM_STEP_NUM_NODES") or slurm.get("SLURM_NNODES", "1"))
+    node, local_rank = int(slurm.get("SLURM_NODEID", "0")), int(slurm["SLURM_LOCALID"])
     spread = slurm.get("SLURM_STEP_TASKS_PER_NODE", "")  # such as 8(x2),4
     if tasks % nodes or len(set(re.findall(r"(?:^|,)(\d+)", spread))) > 1:
         raise UsageError(f"srun spread {tasks} tasks unevenly over {nodes} nodes: give it --ntasks-per-node")
@@ -49,7 +49,7 @@ def torchrun_variables(slurm: Mapping[str, str]) -> dict[str, str]:
     hosts = slurm.get("SLURM_STEP_NODELIST") or slurm.get("SLURM_NODELIST", "127.0.0.1")
     first_host = "127.0.0.1" if nodes == 1 else SLURMEnvironment.resolve_root_node_address(hosts)
     # The same on every task, and different for jobs and steps that share a node.
-    port = 15000 + (int(slurm.get("SLURM_JOB_ID", 0)) + 997 * int(slurm.get("SLURM_STEP_ID", 0))) % 10000
+    port = 15000 + (int(slurm.get("SLURM_JOB_ID", "0")) + 997 * int(slurm.get("SLURM_STEP_ID", "0"))) % 10000
     return {
         "RANK": str(rank),
         "WORLD_SIZE": str(tasks),
@@ -78,7 +78,7 @@ def _srun_tasks(slurm: Mapping[str, str]) -> int:
         shell = int(slurm["SLURM_STEP_ID"]) >= FIRST_SPECIAL_STEP or (name == "bash" and "SLURM_PTY_PORT" in slurm)
     else:
         shell = slurm.get("ENVIRONMENT") == "BATCH" or name in ("bash", "interactive") or "SLURM_LOCALID" not in slurm
-    return 1 if shell else int(slurm.get("SLURM_STEP_NUM_TASKS") or slurm.get("SLURM_NTASKS", 1))
+    return 1 if shell else int(slurm.get("SLURM_STEP_NUM_TASKS") or slurm.get("SLURM_NTASKS", "1"))
 
 
 @contextmanager
@@ -91,7 +91,7 @@ def ranks_together(hardware: Hardware) -> Iterator[list[Callback]]:
     device = hardware.local_devices[local_rank]
     hardware.accelerator.setup_device(device)  # Collectives of Python objects use the current device.
     if not dist.is_initialized():  # A sweep's jobs share one process group.
-        node = int(os.environ.get("GROUP_RANK") or os.environ.get("NODE_RANK", 0))
+        node = int(os.environ.get("GROUP_RANK") or os.environ.get("NODE_RANK", "0"))
         dist.init_process_group(
             BACKENDS.get(hardware.name, "gloo"),
             rank=int(os.environ.get("RANK", node * len(hardware.local_devices) + local_rank)),

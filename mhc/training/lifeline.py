@@ -33,7 +33,7 @@ class Lifeline:
     def __init__(self, host: str) -> None:
         self.rank, self.reported = dist.get_rank(), False
         server = _listen(host) if self.rank == 0 else None
-        port, key = ranks.on_first_rank(lambda: (server and server.getsockname()[1], secrets.token_hex(16)))
+        port, key = ranks.on_first_rank(lambda: (server.getsockname()[1] if server else 0, secrets.token_hex(16)))
         self.threads = [threading.Thread(target=self._watch, daemon=True)]
         self.hub = _connection(socket.create_connection((host, port), CONNECT_SECONDS))
         self.hub.send_bytes(f"{key} {self.rank}".encode())
