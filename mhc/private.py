@@ -80,6 +80,15 @@ def in_autograd_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def graph_starts_with_grad() -> bool:
+    """While `torch.compile` traces: whether the compiled function was called with gradients on."""
+    return bool(torch._guards.TracingContext.get().global_context.global_state["grad_enabled"][1])
+
+
+# This is `torch.compiler.assume_constant_result`, which would import the compiler.
+graph_starts_with_grad._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def unseen_by_modes() -> AbstractContextManager[Any]:
     """A context whose ops selective checkpointing does not count, so that a recomputation may leave them out."""
     from torch.utils._python_dispatch import _disable_current_modes

@@ -75,6 +75,16 @@ def test_in_autograd_function():
         assert asked_within(quiet(), private.in_autograd_function) == [False]
 
 
+def test_graph_starts_with_grad():
+    @torch.compile(fullgraph=True, backend="eager")
+    def ask(x):
+        with torch.no_grad():
+            return x + private.graph_starts_with_grad()
+
+    assert ask(torch.zeros(())) == 1
+    assert torch.no_grad()(ask)(torch.zeros(())) == 0
+
+
 def test_unseen_by_modes_and_tell_flop_counters():
     x = torch.ones(2, 2)
     with FlopCounterMode(display=False) as counter:

@@ -7,7 +7,6 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,12 +26,18 @@ from mhc.ops.streams import ReadState
 Observer = Callable[["HyperConnection", ReadState], None]
 
 
-@dataclass
 class Carry:
-    """In the single-pass form, the pre that a connection reads with, and the place for its own."""
+    """In the single-pass form, the pre that a connection reads with, and the place for its own.
 
-    last_pre: Tensor
-    pre: Tensor | None = None
+    It is no dataclass, as FSDP would pass on a copy of one, with its tensors cast.
+    """
+
+    def __init__(self, last_pre: Tensor) -> None:
+        self.last_pre, self.had_grad = last_pre, False
+        self.pre: Tensor | None = None
+
+    def hand_on(self, pre: Tensor) -> None:
+        self.pre, self.had_grad = pre, torch.is_grad_enabled()
 
 
 class HyperConnection(KeepsFloat32):
@@ -122,7 +127,7 @@ class HyperConnection(KeepsFloat32):
             pre, state = self._own_read(x)
             x = self.write(state, self._branch()(weigh_streams(x, last_pre), *args, **kwargs))
         if _carry is not None and pre is not None:
-            private.with_side_effects(setattr, _carry, "pre", pre.reshape(x.shape[:-1]))
+            private.with_side_effects(_carry.hand_on, pre.reshape(x.shape[:-1]))
         return x
 
     def read(self, x: Tensor) -> tuple[Tensor, ReadState]:

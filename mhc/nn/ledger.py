@@ -42,6 +42,7 @@ class Ledger:
         self.load: Tensor | None = None  # the balancer's counts since the bias last moved
         self.slots: Tensor | None = None  # [E], since then
         self.group: dist.ProcessGroup | None = None  # whose counts are summed; None is all ranks
+        self.assigned: Tensor | None = None  # what was assigned to `Router.loss`, in place of the calls' losses
         self._entries: list[weakref.ref[Entry]] = []  # An eager call's entry is owned by its autograd graph,
         self._held: deque[Entry] = deque(maxlen=MOST_UNASKED)  # and the latest, and compiled calls', are owned here.
         self._lost = False
@@ -69,7 +70,11 @@ class Ledger:
         """The calls whose losses have not been taken."""
         if not torch.compiler.is_compiling():
             self._empty_inbox()
-        traced = [getattr(self._inbox, name) for name in self._inbox_names()]
+        traced = [
+            entry
+            for entry in vars(self._inbox).values()
+            if not entry.lacks_graph or (torch.is_grad_enabled() and self._inbox_is != "ignored")
+        ]
         kept = [entry for entry in (ref() for ref in self._entries) if entry is not None]
         return [entry for entry in kept if not (traced and entry.spent)] + traced
 
@@ -79,8 +84,8 @@ class Ledger:
             warnings.warn(
                 f"mhc: this aux_loss has only the last {MOST_UNASKED} calls of a compiled layer", stacklevel=3
             )
-        for name in self._inbox_names():
-            delattr(self._inbox, name)
+        if vars(self._inbox):
+            self._inbox = _Inbox()  # Compiled code does this last, when `record_op` may have emptied the old one.
         self._entries, self._held, self._lost = [], deque(), False
         return entries
 
@@ -110,17 +115,16 @@ class Ledger:
 
     def _record_traced(self, routing: Routing, observed: Tensor | None, has_loss: bool) -> Routing:
         """Writing an attribute that it has not read leaves the graph valid for every later call."""
-        place = 0
+        grad_enabled, place = torch.is_grad_enabled(), 0
+        if not grad_enabled and torch.compiler.is_dynamo_compiling() and private.graph_starts_with_grad():
+            return routing  # A `no_grad` block within the graph, which `record_op` would take for reentrant.
         while hasattr(self._inbox, f"call{place}"):
             place += 1
         # `place` also stops the compiler from merging two calls on the same input.
-        weights, slots = record_op(routing.weights, routing.counts, observed, self._key, place, torch.is_grad_enabled())
+        weights, slots = record_op(routing.weights, routing.counts, observed, self._key, place, grad_enabled)
         if has_loss:
-            setattr(self._inbox, f"call{place}", Entry(routing, slots))
+            setattr(self._inbox, f"call{place}", Entry(routing, slots, not grad_enabled))
         return replace(routing, weights=weights)
-
-    def _inbox_names(self) -> list[str]:
-        return list(vars(self._inbox))
 
     def _empty_inbox(self) -> None:
         entries = list(vars(self._inbox).values())

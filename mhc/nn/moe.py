@@ -70,6 +70,17 @@ class MoE(nn.Module):
         """How tokens travel."""
         return self._quant if self.own_experts else getattr(self.experts, "quant", "none")
 
+    @quant.setter
+    def quant(self, quant: str) -> None:
+        checks.one_of("quant", quant, TRAINABLE_QUANTS)
+        self._quant = quant
+        if not self.own_experts:
+            self.experts.quant = quant
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older pickle has no dispatcher."""
+        super().__setstate__({"dispatcher": Dispatcher(), "own_experts": False} | state)
+
     def reset_parameters(self) -> None:
         for part in (self.router, self.experts, self.shared):
             if part is not None and hasattr(part, "reset_parameters"):
@@ -89,7 +100,7 @@ class MoE(nn.Module):
         """
         mask = self._checked(x, mask, token_ids)
         if mask is not None:
-            x = torch.where(mask[..., None], x, 0)  # Not a product: padding may hold NaN.
+            x = torch.where(mask[..., None], x, 0)  # Not by multiplying: padding may hold NaN.
         tokens = x.reshape(-1, self.dim)
         if not torch.compiler.is_compiling():
             x = tokens.view(x.shape)  # So that autograd adds the router's gradient to the experts' in place.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from mhc import private
 from mhc.backends.interface import compute_dtype
 from mhc.errors import UsageError
 from mhc.nn import parts
@@ -113,10 +114,27 @@ class Router(KeepsFloat32):
         """This rank's counts for the balancer, since the bias last moved."""
         return self.ledger.load
 
+    @load.setter
+    def load(self, load: Tensor | None) -> None:
+        self.ledger.load = load
+
     @property
     def loss(self) -> Tensor | None:
-        """The latest training call's loss, until `aux_loss` takes it."""
-        return next((entry.routing.loss for entry in reversed(self.ledger.waiting())), None)
+        """The latest training call's loss, until `aux_loss` takes it. What you assign replaces all that wait."""
+        return next((entry.routing.loss for entry in reversed(self.ledger.waiting())), self.ledger.assigned)
+
+    @loss.setter
+    def loss(self, loss: Tensor | None) -> None:
+        if loss is not None and self.pools_ranks:
+            raise UsageError('aux_loss computes a loss of scope "global" itself: add your own term to losses=')
+        if loss is None or (torch.is_grad_enabled() and not private.recomputing()):
+            self.ledger.take()
+            self.ledger.assigned = loss
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older pickle has no ledger."""
+        super().__setstate__({"ledger": Ledger(), "drop_in_eval": False, "_take_no_counts": []} | state)
+        self.load = vars(self).pop("load", self.load)
 
     @property
     def drops(self) -> bool:
@@ -190,7 +208,11 @@ class Router(KeepsFloat32):
             if not isinstance(term, Tensor) or term.ndim:
                 raise UsageError(f"a router's loss must return a tensor with no axes, but {loss!r} returned {term!r}")
             weight = getattr(loss, "weight", None)
-            terms.append(term * float(weight) if isinstance(weight, Real) else term)
+            if isinstance(weight, Real):
+                term = term * float(weight)
+            elif isinstance(weight, Tensor) and not weight.ndim:
+                term = term * weight
+            terms.append(term)
         return sum(terms[1:], terms[0]) if terms else routing.scores.new_zeros(())
 
     def _scores(self, logits: Tensor) -> Tensor:

@@ -100,7 +100,7 @@ class SinglePassSequential(HyperSequential):
 def _carried(connection: Any, x: Tensor, pre: Tensor, args: Any, kwargs: Any) -> tuple[Tensor, Tensor]:
     carry = Carry(pre)
     x = connection(x, *args, _carry=carry, **kwargs)
-    if carry.pre is None or (x.requires_grad and not carry.pre.requires_grad and pre.requires_grad):
+    if carry.pre is None or (x.requires_grad and not carry.had_grad):
         raise UsageError(
             "a single-pass connection's pre did not come back with its gradient: pass further keywords on to "
             "HyperConnection.forward, and checkpoint with use_reentrant=False"

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mhc.errors import UsageError
+from mhc.nn.ledger import Entry
 from mhc.nn.router import Router
 from mhc.ops import checks
 from mhc.ops.library import full_precision
@@ -21,15 +22,21 @@ def aux_loss(model: nn.Module) -> Tensor:
 
     With a loss of scope "global", every rank of the balance group must call it.
     """
-    calls = [(router, entry) for router in _routers(model) for entry in router.ledger.take()]
+    calls: list[tuple[Router, Entry]] = []
+    losses: list[Any] = []
+    for router in _routers(model):
+        calls += [(router, entry) for entry in router.ledger.take()]
+        if router.ledger.assigned is not None:
+            losses.append(router.ledger.assigned)
+            router.ledger.assigned = None
     if any(entry.lacks_graph and router.weight.requires_grad for router, entry in calls):
         raise UsageError(
             "a router ran under reentrant activation checkpointing, where its loss can have no gradient: "
             "checkpoint with use_reentrant=False"
         )
-    if not calls:
+    if not (calls or losses):
         return torch.zeros((), dtype=torch.float32, device=next((p.device for p in model.parameters()), None))
-    losses: list[Any] = [entry.routing.loss for router, entry in calls if not router.pools_ranks]
+    losses += [entry.routing.loss for router, entry in calls if not router.pools_ranks]
     pooled = [(router, entry) for router, entry in calls if router.pools_ranks]
     counts = _summed([(entry.slots, router.ledger.group) for router, entry in pooled])
     for (router, entry), global_counts in zip(pooled, counts, strict=True):

@@ -210,3 +210,84 @@ def test_a_copy_has_a_ledger_of_its_own():
     twin = copy.deepcopy(moe)
     compiled(twin)(x)
     assert (moe.router.load, twin.router.load.sum()) == (None, 24)
+
+
+@pytest.mark.parametrize("quiet_first", [False, True])
+def test_a_pass_without_gradients_within_the_compiled_function(quiet_first):
+    plain, other, (x, y) = layer(), layer(), inputs(2)
+
+    def with_a_reference_pass(x):
+        out = None if quiet_first else other(x)
+        with torch.no_grad():
+            quiet = other(y)
+        return (other(x) if quiet_first else out) + 0 * quiet
+
+    assert_near(step(other, compiled(with_a_reference_pass), [x]), step(plain, plain, [x]), 1e-5)
+
+
+@pytest.mark.parametrize("earlier", [torch.enable_grad, torch.no_grad])
+def test_a_compiled_aux_loss_after_another_compiled_call(earlier):
+    def loss(moe, x):
+        return moe(x).sum() + mhc.aux_loss(moe)
+
+    plain, other, (x, y) = layer(), layer(), inputs(2)
+    with earlier():
+        outs = compiled(other)(y), plain(y)
+    assert_near(compiled(loss)(other, x), loss(plain, x), 1e-5)
+    assert_near(*outs, 1e-5)
+    assert mhc.aux_loss(other) == 0
+
+
+def test_compiling_around_reentrant_checkpointing_keeps_the_loss():
+    plain, other, xs = layer(), layer(), inputs(1)
+    call = compiled(lambda x: checkpoint(other, x, use_reentrant=True))
+    assert_near(step(other, call, xs), step(plain, plain, xs), 1e-5)
+
+
+class Penalised(mhc.nn.Router):
+    def forward(self, x, mask=None, *, token_ids=None):
+        routing = super().forward(x, mask, token_ids=token_ids)
+        penalty = routing.logits.square().mean()
+        self.loss = penalty if self.loss is None else self.loss + penalty
+        return routing
+
+
+@pytest.mark.parametrize("losses", ["balance", None])
+def test_a_subclass_can_assign_its_loss_and_load(losses):
+    router, (x, y) = Penalised(16, 4, 2, losses=losses), inputs(2)
+    routing = router(x)
+    with torch.no_grad():
+        router(y)
+    assert_near(mhc.aux_loss(router), routing.loss + routing.logits.square().mean(), 1e-6)
+    router(x)
+    router.loss = router.load = None
+    mhc.update_balance(router)
+    assert mhc.aux_loss(router) == 0
+    assert not router.bias.any()
+
+
+def test_a_loss_weight_may_be_a_tensor():
+    def mean_logit(routing):
+        return routing.logits.mean()
+
+    mean_logit.weight = torch.tensor(0.25)
+    routing = mhc.nn.Router(16, 4, 2, losses=mean_logit)(*inputs(1))
+    assert routing.loss == routing.logits.mean() / 4
+
+
+def test_quant_can_be_assigned():
+    moe, (x,) = layer(), inputs(1)
+    moe.quant = "int8"
+    assert torch.equal(moe(x), layer(quant="int8")(x))
+
+
+def test_a_layer_pickled_with_the_released_attributes_goes_on():
+    moe, old, xs = layer(), layer(), inputs(1)
+    moe.router.load = torch.tensor([9, 0, 0, 3])
+    added = {old: "_quant own_experts dispatcher", old.router: "ledger drop_in_eval _take_no_counts"}
+    for module, names in (added | {old.experts: "expert_quant"}).items():
+        for name in names.split():
+            del vars(module)[name]
+    vars(old.router).update(load=moe.router.load, global_load=None, loss=None, loss_lacks_graph=False)
+    old = copy.deepcopy(old)
+    assert_near(step(old, old, xs), step(moe, moe, xs), 1e-6)

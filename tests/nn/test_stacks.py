@@ -5,13 +5,17 @@ from itertools import pairwise
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mhc
 from benchmarks.measure import kept_bytes
 from mhc import reference
 from mhc.diagnostics import HealthMonitor
+from mhc.errors import UsageError
 from tests.compare import TOLERANCE, assert_near, forward_backward
 
 STACKS = [mhc.HyperSequential, mhc.SinglePassSequential]
@@ -146,3 +150,38 @@ def test_overridden_coefficients_are_used(stack, dtype):
         return x if stack is STACKS[0] else reference.read(x, last)
 
     assert_near(results(model, x), results(model, x.float(), written_out), 4 * TOLERANCE[dtype])
+
+
+def test_single_pass_refuses_reentrant_checkpointing():
+    model = mhc.SinglePassSequential(*connections(2))
+    for index, layer in enumerate(list(model)):
+        setattr(model, str(index), checkpoint_wrapper(layer, CheckpointImpl.REENTRANT))
+    with pytest.raises(UsageError, match="use_reentrant=False"):
+        model(torch.randn(5, 4, 16, requires_grad=True))
+
+
+def test_single_pass_compiles_around_checkpointed_connections():
+    torch.compiler.reset()
+    model, x = mhc.SinglePassSequential(*connections(2)), torch.randn(5, 4, 16)
+    want = results(model, x)
+    for index, layer in enumerate(list(model)):
+        setattr(model, str(index), checkpoint_wrapper(layer))
+    assert_near(results(model, x, torch.compile(model, fullgraph=True, backend="aot_eager")), want)
+
+
+@pytest.mark.filterwarnings("ignore:FSDP2-wrapped", "ignore:mhc. the fp32 tensors")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_single_pass_with_each_connection_sharded(dtype, monkeypatch):
+    plain, x = mhc.SinglePassSequential(*connections(3)), torch.randn(5, 4, 16)
+    sharded = copy.deepcopy(plain)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for unit in (*sharded, sharded):
+            fully_shard(unit, mesh=init_device_mesh("cpu", (1,)), mp_policy=MixedPrecisionPolicy(dtype))
+        for model in (plain, sharded):
+            model(x).float().square().mean().backward()
+        got = [parameter.grad.full_tensor() for parameter in sharded.parameters()]
+    finally:
+        dist.destroy_process_group()
+    assert_near(got, [parameter.grad for parameter in plain.parameters()], 8 * TOLERANCE[dtype])
