@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from mhc import reference
 from mhc.errors import UsageError
 from mhc.integrations.mlp_experts import MLPExperts
+from mhc.integrations.unrecorded import guard_saving
 from mhc.nn import MoE, SwiGLU
 from mhc.ops import checks
 from mhc.ops.library import full_precision
@@ -55,6 +56,7 @@ def upcycle(dense: nn.Module, num_experts: int, top_k: int, *, split: int = 1, *
     check_source(dense, source, limit)
     moe = build(source, num_experts, top_k, split, options)
     fill(moe, source, split)
+    guard_saving(moe, dense)
     return moe.train(dense.training)
 
 

@@ -9,11 +9,13 @@ import pytest
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
 import mhc
 from mhc.errors import UsageError
+from mhc.integrations import upcycle
 from mhc.integrations.transformers import BalanceCallback, add_hyper_connections, families, upcycle_model
 from tests.compare import assert_near
 from tests.integrations import tiny
@@ -172,6 +174,28 @@ def test_without_mhc_loading_fails_and_says_why(tmp_path):
     result = subprocess.run([sys.executable, "-c", WITHOUT_MHC, *tmp_path.iterdir()], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("import mhc.integrations.transformers") == 4 * len(families.STRUCTURES)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_block_upcycled_by_hand_does_not_come_back_as_a_random_mlp(tmp_path, family):
+    def by_hand():
+        model = tiny.model(family, **{"hidden_activation": "silu"} if family == "gemma2" else {})
+        model.model.layers[1].mlp = upcycle(model.model.layers[1].mlp, 4, 2)
+        return model
+
+    model = by_hand()
+    model.model.layers[1].mlp.experts.down.detach().mul_(2)
+    before = model.config.to_dict()
+    with pytest.warns(UserWarning, match="upcycle_model"):
+        model.save_pretrained(tmp_path / "sparse")
+    assert not [key for key, value in model.config.to_dict().items() if "act" in key and value != before[key]]
+    with pytest.raises(KeyError, match="load_state_dict"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "sparse")
+    again = by_hand()
+    again.load_state_dict(load_file(tmp_path / "sparse/model.safetensors"), strict=family == "llama")
+    assert_close(again(IDS).logits, model(IDS).logits)
+    tiny.model(family).save_pretrained(tmp_path / "dense")
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "dense")(IDS).logits, tiny.model(family)(IDS).logits)
 
 
 def edit_config(folder, change):
