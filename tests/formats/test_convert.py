@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import mhc
 import mhc.formats.load
@@ -32,9 +32,20 @@ def export(source, out, *options):
     return cli.main(["export", str(source), str(out), *options])
 
 
+@pytest.fixture(scope="module", params=["version 1", "version 2"])
+def sharded(request, tmp_path_factory):
+    if request.param == "version 1":
+        return FIXTURES / "sharded.ckpt"
+    run = tmp_path_factory.mktemp("sharded") / "run"
+    with mhc.use_backend("portable"):
+        jobs.job(run, checkpoint__sharded=True, model__hash_layers=1, model__tie_embeddings=True, trainer__max_steps=1)
+    assert list(run.glob("checkpoints/last.ckpt/*.distcp"))
+    return run
+
+
 @pytest.mark.parametrize("format", ["safetensors", "tensor-cache", "transformers"])
-def test_a_sharded_checkpoint_is_held_one_tensor_at_a_time(tmp_path, monkeypatch, format):
-    want = mhc.load_model(FIXTURES / "sharded.ckpt").state_dict()
+def test_a_sharded_checkpoint_is_held_one_tensor_at_a_time(tmp_path, monkeypatch, sharded, format):
+    want = mhc.load_model(sharded).state_dict()
     alive, held, read = weakref.WeakSet(), [], StoredTensor.read
 
     def watched(stored, *args, **kwargs):
@@ -47,7 +58,7 @@ def test_a_sharded_checkpoint_is_held_one_tensor_at_a_time(tmp_path, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(StoredTensor, "read", watched)
         patch.setattr(mhc.formats.load, "build_model", None)
-        assert export(FIXTURES / "sharded.ckpt", tmp_path, "--format", format) == 0
+        assert export(sharded, tmp_path, "--format", format) == 0
     assert len(held) >= len(want)
     assert max(held) == 1
     assert_identical(mhc.load_model(tmp_path).state_dict(), want)
@@ -109,6 +120,25 @@ def test_a_pretrained_model_s_run_goes_back_to_transformers(tmp_path, family):
     assert (narrow(IDS).logits.dtype, any(report.values())) == (torch.bfloat16, False)
     with pytest.raises(UsageError, match="model=pretrained"):
         mhc.load_model(tmp_path / "theirs")
+
+
+def export_pretrained(model, tokenizer, out):
+    config = {"pretrained": model.config.to_dict(), "upcycle": None, "connections": None}
+    export_model(model, tokenizer, out, format="transformers", model_config=config)
+
+
+@pytest.mark.parametrize(("own", "ends"), [(None, [256]), (2, [2, 256]), ([256, 2], [256, 2])])
+def test_a_pretrained_model_stops_at_the_run_s_end_token(tmp_path, own, ends):
+    export_pretrained(tiny.model("llama", vocab_size=257, eos_token_id=own), load_tokenizer("bytes"), tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert model.generation_config.eos_token_id == ends
+    assert model.generate(IDS, max_new_tokens=3, sequence_bias=[[[256], 1e4]])[0, 7:].tolist() == [256]
+
+
+def test_a_family_that_imposes_its_tokenizer_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="Qwen2Tokenizer.*PreTrainedTokenizerFast"):
+        export_pretrained(tiny.model("qwen2", vocab_size=257), load_tokenizer("bytes"), tmp_path)
+    assert PreTrainedTokenizerFast.from_pretrained(tmp_path)("e\u0301").input_ids == list("e\u0301".encode())
 
 
 TASK = """

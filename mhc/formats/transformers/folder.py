@@ -18,7 +18,7 @@ from mhc.formats.deferred import Deferred
 from mhc.formats.folders import read_json, write_json
 from mhc.formats.safetensors import SHARD_BYTES, write_safetensors
 from mhc.formats.transformers import naming
-from mhc.formats.transformers.tokenizer import write_tokenizer
+from mhc.formats.transformers.tokenizer import check_opens_alike, write_tokenizer
 from mhc.models import Transformer
 from mhc.nn import Router
 
@@ -142,6 +142,12 @@ def write_pretrained(
     model.save_pretrained(folder, state_dict=values, max_shard_size=shard_bytes or SHARD_BYTES)
     write_json(folder / "config.json", read_json(folder / "config.json") | {"dtype": _dtype_name(dtype)})
     write_tokenizer(folder, tokenizer, None)
+    check_opens_alike(folder, tokenizer)
+    # The run ended its documents with our end token, which need not be one at which the original model stops.
+    generation = read_json(path) if (path := folder / "generation_config.json").exists() else {}
+    ends = generation.get("eos_token_id")
+    ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+    write_json(path, generation | {"eos_token_id": list(dict.fromkeys([*ends, tokenizer.end_id]))})
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

@@ -1,14 +1,16 @@
 """A tokenizer as the files that `AutoTokenizer` opens."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
 from mhc.data import Tokenizer
-from mhc.errors import UsageError
+from mhc.errors import UsageError, require
 from mhc.formats.folders import write_json
 
 END_TOKEN = "<|endoftext|>"
+SAMPLE = "It's 12345 words,  or Not:\n\n\tcafe\u0301 \u4e16"
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer, max_length: int | None) -> None:
@@ -32,6 +34,18 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, max_length: int | None) 
         "clean_up_tokenization_spaces": False,
     }
     write_json(folder / "tokenizer_config.json", config | ({"model_max_length": max_length} if max_length else {}))
+
+
+def check_opens_alike(folder: Path, tokenizer: Tokenizer) -> None:
+    """For some families, such as Qwen2, `AutoTokenizer` splits text the family's way whatever the files say."""
+    transformers = require("transformers", "transformers")
+    theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if theirs(SAMPLE).input_ids != tokenizer.encode(SAMPLE):
+        warnings.warn(
+            f"AutoTokenizer opens this export as a {type(theirs).__name__}, which gives other ids than the model was "
+            f"trained on, those of {tokenizer.name}: open it with PreTrainedTokenizerFast.from_pretrained",
+            stacklevel=2,
+        )
 
 
 def _token(definition: dict[str, Any], wanted: int) -> str | None:
