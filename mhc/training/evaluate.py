@@ -25,6 +25,7 @@ from mhc.training.objective import Objective
 _BATCH_TOKENS = 4096
 _DECODE_TOKENS = 2**18
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_WEIGHTS = {"32-true": torch.float32, "64-true": torch.float64, "bf16-true": torch.bfloat16}
 
 
 def evaluate(
@@ -72,7 +73,7 @@ def evaluate(
     end_id = saved.tokenizer.end_id if masked else None
     loader = ValidationLoader(tokens, seq_len, batch_size, slice(None), end_id=end_id)
 
-    saved.model.to(device, torch.float32 if precision == "32-true" else None)
+    saved.model.to(device, _WEIGHTS.get(precision))
     nats, count = 0.0, 0
     with torch.no_grad(), torch.autocast(device.type, _AUTOCAST.get(precision), precision in _AUTOCAST):
         for batch in tqdm(loader, "Scoring", unit="batch", leave=False, disable=not progress):

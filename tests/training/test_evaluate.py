@@ -92,6 +92,20 @@ def test_the_precision_is_that_of_the_run(folder):
     assert 1e-5 < abs(evaluate(run, folder / "val.jsonl", precision="32-true")["loss"] - val_loss) < 0.05
 
 
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16-true", torch.bfloat16), ("64-true", torch.float64)])
+def test_a_true_precision_converts_the_weights(folder, masked, precision, dtype):
+    seen = set()
+
+    def note(module, args):
+        if isinstance(module, nn.Embedding):
+            seen.add(module.weight.dtype)
+
+    with mhc.use_backend("portable"), nn.modules.module.register_module_forward_pre_hook(note):
+        loss = evaluate(masked[0], folder / "val.jsonl", precision=precision)["loss"]
+    assert seen == {dtype}
+    assert loss == pytest.approx(masked[1], abs=0.05)
+
+
 def test_a_custom_model_needs_trust_and_bytes_are_those_of_the_text(folder):
     """This tokenizer drops white space and knows few words, so decoding would give another size."""
     words = Tokenizer(models.WordLevel(unk_token="[UNK]"))
