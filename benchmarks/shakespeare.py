@@ -79,14 +79,14 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    peer = gpt2(args.path.read_bytes(), args.seed)
+    baseline = gpt2(args.path.read_bytes(), args.seed)
 
     def show(name: str, run: dict[str, float]) -> None:
         figures = f"{run['parameters']:,} | {run['tokens']:,} | {run['val_loss']:.3f} | {run['seconds']:.1f}"
-        print(f"| {name} | {figures} | {run['seconds'] / peer['seconds']:.2f} |", flush=True)
+        print(f"| {name} | {figures} | {run['seconds'] / baseline['seconds']:.2f} |", flush=True)
 
     print("| Arm | Parameters | Tokens | Validation loss | Seconds | Of GPT-2's time |\n" + "|---" * 6 + "|")
-    show("GPT-2", peer)
+    show("GPT-2", baseline)
     for experiment in [args.only] if args.only else EXPERIMENTS:
         for connection in ("mhc", "residual"):
             settings = f"experiment={experiment}", f"model.connection={connection}", f"seed={args.seed}"

@@ -1,4 +1,4 @@
-"""Train your own model with its experts shared out over the ranks, in plain PyTorch.
+"""Train your own model with its experts sharded over the ranks, in plain PyTorch.
 
     torchrun --standalone --nproc-per-node 2 examples/expert_parallel.py
 

@@ -52,7 +52,7 @@ def examine() -> bool:
             healthy &= not finding.mismatch
         for (name, reason), calls in reasons.items():
             which = "every op" if len(calls) == len(typical_calls(device)) else ", ".join(calls)
-            print(f"  {name} was passed over for {which}: {reason}")
+            print(f"  {name} was skipped for {which}: {reason}")
     print("\nErrors and speed-ups are against the portable path, forward and backward.")
     print("No mismatch." if healthy else "A kernel disagrees with the portable path; auto will not use it.")
     return healthy

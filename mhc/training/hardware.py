@@ -56,8 +56,9 @@ class Hardware:
         if self.world_size == 1:
             return SingleDeviceStrategy(self.local_devices[0])
         # This strategy only connects the ranks; `mhc.parallel.shard_model` lays the model out over them.
-        kind = npu.NPUParallelStrategy if self.name == "npu" else ModelParallelStrategy
-        return kind(data_parallel_size=self.world_size, tensor_parallel_size=1, save_distributed_checkpoint=False)
+        return ModelParallelStrategy(
+            data_parallel_size=self.world_size, tensor_parallel_size=1, save_distributed_checkpoint=False
+        )
 
     def trainer_arguments(self) -> dict[str, Any]:
         arguments: dict[str, Any] = {

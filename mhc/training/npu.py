@@ -4,11 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.distributed import _init_dist_connection
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import MixedPrecision, Precision
-from lightning.pytorch.strategies import ModelParallelStrategy
 
 from mhc.backends import UnavailableError
 from mhc.backends.npu import vendor
@@ -61,19 +59,6 @@ class NPUAccelerator(Accelerator):
     @staticmethod
     def name() -> str:
         return "npu"
-
-
-class NPUParallelStrategy(ModelParallelStrategy):
-    """Connects the ranks over HCCL without binding the group to a device, as Lightning would.
-
-    torch makes a bound group's subgroups by splitting it, which HCCL's process group does not offer.
-    """
-
-    def _setup_distributed(self) -> None:
-        assert self.cluster_environment is not None
-        self.set_world_ranks()
-        _init_dist_connection(self.cluster_environment, "hccl", timeout=self._timeout)
-        super()._setup_distributed()  # It keeps a group that exists.
 
 
 class _ScaledPrecision(MixedPrecision):

@@ -50,7 +50,9 @@ def test_half_precision_matmuls_keep_the_gradients_of_unlikely_tokens(chunks, dt
     x, weight = leaves()
     x.data[..., 0], weight.data[0] = 5, torch.eye(8)[0] * -4
     targets = TARGETS.masked_fill(TARGETS == 0, 1)
-    got = cross_entropy._in_chunks(x.detach().flatten(0, 1), weight.detach(), targets.flatten(), dtype, True, True, "auto")
+    got = cross_entropy._in_chunks(
+        x.detach().flatten(0, 1), weight.detach(), targets.flatten(), dtype, True, True, "auto"
+    )
     loss, dx, dweight = with_gradients(plain(x, weight, targets), (x, weight), 1.0)
     assert 0 < dweight[0].abs().max() < 1e-8
     assert_near([*got, got[2][0]], [loss, dx.flatten(0, 1), dweight, dweight[0]], 0.05)

@@ -226,7 +226,7 @@ class QuantizedMultiplier {
  public:
   QuantizedMultiplier(int64_t depth, int64_t columns)
       : depth(depth), columns(columns), steps(round_up(depth, TERMS) / TERMS), stride(round_up(steps, LANES) + LANES),
-        block(smaller(padded(columns), round_up(65536 / steps + (steps > 65536), PAIR))), panels(block * steps / LANES),
+        block(smaller(padded(columns), round_up(65536 / (steps + 1) + 1, PAIR))), panels(block * steps / LANES),
         starts(block / LANES), strip(TALL * stride / LANES), row(stride * TERMS), column_scales(block), edge(TALL * PAIR) {}
 
   // Rows `begin` to `end`, which are one expert's.
