@@ -113,18 +113,18 @@ def test_doctor(quick_doctor, capsys):
     rows = [line.split() for line in printed.split("\n\n")[1].splitlines() if line.split()[0] in OPS]
     assert {row[0] for row in rows} == set(OPS)
     assert all(name == "cpu" and float(error) < 0.02 and speed.endswith("x") for _, _, name, error, speed in rows)
-    assert "npu was passed over for every op" in printed
+    assert "npu was skipped for every op" in printed
 
 
 def test_doctor_fails_on_a_mismatch(quick_doctor, transposed_write, capsys):
     assert cli.main(["doctor"]) == 1
-    assert "cpu was passed over for write_streams" in capsys.readouterr().out
+    assert "cpu was skipped for write_streams" in capsys.readouterr().out
 
 
 def test_doctor_names_a_missing_compiler(quick_doctor, new_process, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert cli.main(["doctor"]) == 0
-    assert "cpu was passed over for every op: the compiler 'no-such-compiler'" in capsys.readouterr().out
+    assert "cpu was skipped for every op: the compiler 'no-such-compiler'" in capsys.readouterr().out
 
 
 def test_importing_loads_nothing_heavy_and_builds_nothing(tmp_path, monkeypatch):
