@@ -33,7 +33,7 @@ health:
 
 parallel:
   experts: 1 # ranks that shard the experts
-  shards: null # ranks that shard all weights and their optimiser state; null is as many as experts
+  shard: null # ranks that shard all weights and their optimiser state; null is as many as experts
   stages: 1 # ranks in a pipeline
   schedule: 1f1b # or interleaved, or zero-bubble
   stages_per_rank: null # 1 for 1f1b, else 2

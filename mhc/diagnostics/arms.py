@@ -15,7 +15,7 @@ BOOKKEEPING = (
 )
 # Settings that mhc 0.1 lacked, at the values that do what it did.
 ADDED = {
-    **dict.fromkeys(["init_from", "data.weights", "parallel.shards", "parallel.stages_per_rank"]),
+    **dict.fromkeys(["init_from", "data.weights", "parallel.shard", "parallel.stages_per_rank"]),
     **dict.fromkeys(["compile", "checkpoint_blocks", "data.mask_documents"], False),
     **{"parallel.stages": 1, "parallel.schedule": "1f1b", "parallel.exchange_chunks": 1},
 }

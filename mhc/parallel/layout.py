@@ -12,14 +12,14 @@ SCHEDULE_NAMES = ("1f1b", "interleaved", "zero-bubble")
 
 @dataclass(frozen=True)
 class Layout:
-    """`ranks` in pipelines of `stages`. A stage's ranks form groups of `shards`, and of `experts`.
+    """`ranks` in pipelines of `stages`. A stage's ranks form groups of `shard`, and of `experts`.
 
     prefix: what stands before an argument's name in a message, such as "parallel.".
     """
 
     ranks: int
     stages: int = 1
-    shards: int | None = None
+    shard: int | None = None
     experts: int = 1
     schedule: str = "1f1b"
     stages_per_rank: int | None = None
@@ -32,7 +32,7 @@ class Layout:
 
     @property
     def shard_ranks(self) -> int:
-        return self.shards or self.experts
+        return self.shard or self.experts
 
     @property
     def local_stages(self) -> int:
@@ -45,7 +45,7 @@ class Layout:
     def check(self, layers: int = 0, num_experts: int = 0) -> None:
         """Raise a `UsageError` that names the nearest degrees that fit. A count of 0 fits any."""
         key = self.prefix
-        for name in ("stages", "experts", "shards", "stages_per_rank"):
+        for name in ("stages", "experts", "shard", "stages_per_rank"):
             if getattr(self, name) is not None:
                 checks.whole(key + name, getattr(self, name))
         checks.one_of(f"{key}schedule", self.schedule, SCHEDULE_NAMES)
@@ -78,7 +78,7 @@ class Layout:
             )
         if self.data_ranks % self.shard_ranks:
             raise UsageError(
-                f"{key}shards={self.shards} does not divide {ranks}: choose from {_divisors(self.data_ranks)}"
+                f"{key}shard={self.shard} does not divide {ranks}: choose from {_divisors(self.data_ranks)}"
             )
 
     def takes(self, micro_batches: int) -> bool:

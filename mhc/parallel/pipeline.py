@@ -25,7 +25,7 @@ def pipeline_model(
     stages: int,
     experts: int = 1,
     *,
-    shards: int | None = None,
+    shard: int | None = None,
     schedule: str = "1f1b",
     stages_per_rank: int | None = None,
     device_type: str | None = None,
@@ -43,8 +43,8 @@ def pipeline_model(
     checks.whole("exchange_chunks", exchange_chunks)
     if not isinstance(model, Transformer):
         raise UsageError(f"only mhc.models.Transformer can be cut into stages, not a {type(model).__name__}")
-    sharding.check_model(model, experts, quantize_all, shards)
-    layout = Layout(dist.get_world_size(), stages, shards, experts, schedule, stages_per_rank)
+    sharding.check_model(model, experts, quantize_all, shard)
+    layout = Layout(dist.get_world_size(), stages, shard, experts, schedule, stages_per_rank)
     layout.check(layers=model.config["layers"], num_experts=model.config["num_experts"])
     meshes = world_meshes(device_type or sharding.default_device_type(model), stages, layout.shard_ranks, experts)
     assert meshes.stages is not None

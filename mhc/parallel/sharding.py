@@ -34,7 +34,7 @@ def shard_model(
     device_type: str | None = None,
     quantize_all: bool = False,
     exchange_chunks: int = 1,
-    shards: int | None = None,
+    shard: int | None = None,
     mesh: DeviceMesh | None = None,
     expert_mesh: DeviceMesh | None = None,
     gather_dtype: torch.dtype | None = None,
@@ -45,26 +45,26 @@ def shard_model(
     become DTensors under the same names, so cast the model before this call and make its optimiser after.
 
     experts: groups of this many ranks split each MoE's experts among them, and exchange tokens.
-    shards: groups of this many ranks shard the weights with FSDP2; by default `experts`. If it is larger, the
+    shard: groups of this many ranks shard the weights with FSDP2; by default `experts`. If it is larger, the
         experts are sharded further. The groups are replicas of each other, so 1 is plain data parallelism.
     device_type: where to train, such as "cuda". By default the accelerator that the model is on, or else the
         one that the process group's back end serves, or else the CPU.
     quantize_all: each layer's `quant` also holds for the return trip and both gradient exchanges.
     exchange_chunks: tokens travel in this many pieces, each while the experts compute another.
-    mesh: your own (replicate, shard) or (shard) in place of all ranks and `shards`, such as one stage's.
+    mesh: your own (replicate, shard) or (shard) in place of all ranks and `shard`, such as one stage's.
     expert_mesh: its ranks as ([replicate, [shard,]] expert), unless `experts` is 1 or the size of its last axis.
     gather_dtype: under autocast to this dtype, the blocks' matrices are gathered in it. Connections, routers,
         vectors and all outside the blocks keep theirs, and gradients are reduced in fp32.
     """
     checks.whole("exchange_chunks", exchange_chunks)
     if mesh is None and expert_mesh is None:
-        check_model(model, experts, quantize_all, shards)
-        Layout(dist.get_world_size(), shards=shards, experts=experts).check()
-        meshes = world_meshes(device_type or default_device_type(model), 1, shards or experts, experts)
+        check_model(model, experts, quantize_all, shard)
+        Layout(dist.get_world_size(), shard=shard, experts=experts).check()
+        meshes = world_meshes(device_type or default_device_type(model), 1, shard or experts, experts)
     else:
         meshes = given_meshes(mesh, experts, expert_mesh)
-        if shards not in (None, meshes.dense.shape[-1]):
-            raise UsageError(f"shards={shards}, but mesh's last axis has {meshes.dense.shape[-1]} ranks: leave it out")
+        if shard not in (None, meshes.dense.shape[-1]):
+            raise UsageError(f"shard={shard}, but mesh's last axis has {meshes.dense.shape[-1]} ranks: leave it out")
         *outer, experts = meshes.experts.shape if meshes.experts else (1,)
         check_model(model, experts, quantize_all, math.prod(outer[1:]) * experts, meshes.dense.size())
     copy_from_first_rank(model, meshes.dense.device_type, meshes.group)
@@ -112,7 +112,7 @@ def lay_out(
 
 
 def check_model(
-    model: nn.Module, experts: int, quantize_all: bool, shards: int | None = None, ranks: int | None = None
+    model: nn.Module, experts: int, quantize_all: bool, shard: int | None = None, ranks: int | None = None
 ) -> None:
     """All that can be refused is refused before the model changes, and before any rank waits for another."""
     layers = {
@@ -122,8 +122,8 @@ def check_model(
     }
     checks.whole("experts", experts)
     checks.one_of("quantize_all", quantize_all, (True, False))
-    if shards is not None:
-        checks.whole("shards", shards)
+    if shard is not None:
+        checks.whole("shard", shard)
     if not (dist.is_available() and dist.is_initialized()):
         raise UsageError(
             "shard_model needs a process group: start with torchrun, and call torch.distributed.init_process_group()"
@@ -139,7 +139,7 @@ def check_model(
         raise UsageError(f"experts={experts} does not divide the number of ranks, {ranks}: {remedy}")
     if experts > 1 and not layers:
         raise UsageError(f"experts={experts}, but the model has no mhc.MoE layer to shard: use experts=1")
-    further = expert_shards(shards or experts, experts) if experts > 1 else 1
+    further = expert_shards(shard or experts, experts) if experts > 1 else 1
     for name, layer in layers.items():
         if layer.router.num_experts % experts:
             raise UsageError(
@@ -150,8 +150,8 @@ def check_model(
         for weight in layer.experts.parameters() if further > 1 else ():
             if expert_axis(weight.shape, experts, further) is None:
                 raise UsageError(
-                    f"shards={shards} splits each rank's experts {further} ways, which divides no axis of a weight "
-                    f"{list(weight.shape)} in {name}: use shards={experts}"
+                    f"shard={shard} splits each rank's experts {further} ways, which divides no axis of a weight "
+                    f"{list(weight.shape)} in {name}: use shard={experts}"
                 )
         if quantize_all and layer.quant == "none":
             raise UsageError(

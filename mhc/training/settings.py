@@ -60,7 +60,7 @@ RULES = {
     "checkpoint.background": FLAG,
     "health.every": whole(0),
     "parallel.experts": whole(1),
-    "parallel.shards": whole(1).or_null(),
+    "parallel.shard": whole(1).or_null(),
     "parallel.stages": whole(1),
     "parallel.schedule": NAME,
     "parallel.stages_per_rank": whole(1).or_null(),
@@ -205,9 +205,7 @@ def check_layout(config: Config, num_experts: int, ranks: int) -> "Layout":
     """Raise a `UsageError` unless the ranks divide the layers, the experts and the batch evenly."""
     from mhc.parallel.layout import Layout  # It loads FSDP, for which a typo should not wait.
 
-    degrees = {
-        name: config["parallel"][name] for name in ("stages", "shards", "experts", "schedule", "stages_per_rank")
-    }
+    degrees = {name: config["parallel"][name] for name in ("stages", "shard", "experts", "schedule", "stages_per_rank")}
     layout = Layout(ranks, **degrees, prefix="parallel.")
     reference = model_kind(config) == "reference"
     if layout.stages > 1 and not reference:

@@ -15,7 +15,7 @@ INCIDENTAL = (
     *("trainer.max_steps", "trainer.max_time", "trainer.accelerator", "trainer.devices", "trainer.num_nodes"),
     *("trainer.val_check_interval", "trainer.limit_val_batches", "trainer.log_every_n_steps", "trainer.profiler"),
     *("trainer.enable_progress_bar", "trainer.peak_flops", "data.micro_batch_size", "model.recompute"),
-    *("parallel.experts", "parallel.shards", "parallel.exchange_chunks"),
+    *("parallel.experts", "parallel.shard", "parallel.exchange_chunks"),
     *("parallel.stages", "parallel.schedule", "parallel.stages_per_rank"),
     *("checkpoint", "health", "sample", "logger", "tensorboard", "compile", "checkpoint_blocks", "max_skipped_steps"),
 )

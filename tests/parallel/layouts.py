@@ -39,7 +39,7 @@ def batch(step):
 @dataclass
 class Case:
     stages: int = 1
-    shards: int = 1
+    shard: int = 1
     experts: int = 1
     schedule: str = "1f1b"
     stages_per_rank: int | None = None
@@ -56,7 +56,7 @@ class Case:
         with torch.device("meta"):
             model = build(**self.options)
         wrap_blocks(model, compile=False, checkpoint_blocks=self.checkpointed)
-        shared = {"experts": self.experts, "shards": self.shards, "gather_dtype": self.gather_dtype}
+        shared = {"experts": self.experts, "shard": self.shard, "gather_dtype": self.gather_dtype}
         shared["exchange_chunks"] = self.chunks
         if self.stages > 1:
             pipeline = {"schedule": self.schedule, "stages_per_rank": self.stages_per_rank}

@@ -20,8 +20,8 @@ PLAIN = {"num_experts": 6}  # Three experts a rank, which FSDP must then split w
 QUICK = {
     (2, "interleaved"): Case(stages=2, schedule="interleaved", options=RICH | {"single_pass": True}),
     (2, "residual stages"): Case(stages=2, options={"connection": "residual"}),
-    (4, "experts under shards"): Case(shards=4, experts=2),
-    (4, "zero-bubble with experts"): Case(stages=2, shards=2, experts=2, schedule="zero-bubble", chunks=2),
+    (4, "experts under shards"): Case(shard=4, experts=2),
+    (4, "zero-bubble with experts"): Case(stages=2, shard=2, experts=2, schedule="zero-bubble", chunks=2),
 }
 SLOW = {
     **{
@@ -33,18 +33,18 @@ SLOW = {
         if ranks >= stages * max(shards, experts)
     },
     (3, "replicas"): Case(),
-    (3, "shards"): Case(shards=3),
-    (3, "experts"): Case(shards=3, experts=3, options=PLAIN),
-    (4, "experts split within"): Case(shards=4, experts=2, options=PLAIN),
-    (4, "interleaved with experts"): Case(stages=2, shards=2, experts=2, schedule="interleaved"),
-    (4, "zero-bubble with shards"): Case(stages=2, shards=2, schedule="zero-bubble", checkpointed=True),
+    (3, "shards"): Case(shard=3),
+    (3, "experts"): Case(shard=3, experts=3, options=PLAIN),
+    (4, "experts split within"): Case(shard=4, experts=2, options=PLAIN),
+    (4, "interleaved with experts"): Case(stages=2, shard=2, experts=2, schedule="interleaved"),
+    (4, "zero-bubble with shards"): Case(stages=2, shard=2, schedule="zero-bubble", checkpointed=True),
     (4, "zero-bubble with replicas"): Case(stages=2, schedule="zero-bubble", stages_per_rank=1),
     (4, "zero-bubble, checkpointed"): Case(2, 2, 2, "zero-bubble", checkpointed=True),
-    (8, "replicas of stages"): Case(stages=2, shards=2, experts=2),
-    (8, "everything"): Case(stages=2, shards=4, experts=2, schedule="zero-bubble"),
+    (8, "replicas of stages"): Case(stages=2, shard=2, experts=2),
+    (8, "everything"): Case(stages=2, shard=4, experts=2, schedule="zero-bubble"),
 }
-BF16 = Case(shards=4, experts=2, autocast=True, gather_dtype=torch.bfloat16)
-BF16_STAGES = replace(BF16, stages=2, shards=2)
+BF16 = Case(shard=4, experts=2, autocast=True, gather_dtype=torch.bfloat16)
+BF16_STAGES = replace(BF16, stages=2, shard=2)
 
 
 def jobs_for(ranks, slow):
@@ -54,7 +54,7 @@ def jobs_for(ranks, slow):
             "bf16": partial(layouts.with_and_without_gather_dtype, BF16),
             "bf16 stages": partial(layouts.with_and_without_gather_dtype, BF16_STAGES),
             "dtypes": partial(layouts.gathered_dtypes, BF16),
-            "collectives": partial(layouts.collectives, Case(shards=2, experts=2)),
+            "collectives": partial(layouts.collectives, Case(shard=2, experts=2)),
             "put off": partial(layouts.order_of_work, QUICK[4, "zero-bubble with experts"]),
             "own meshes": layouts.on_own_meshes,
         }
@@ -161,7 +161,7 @@ def test_when_a_rank_of_any_stage_dies_the_others_exit(on, ranks, dead):
         (Layout(8, 2, stages_per_rank=3), 8, None, "set schedule=interleaved"),
         (Layout(8, 2, experts=8), 8, None, "ranks of a stage, 4: choose from 1, 2$"),
         (Layout(8, experts=4), 8, None, "does not divide num_experts=6: .* choose from 1, 2$"),
-        (Layout(8, shards=3), 8, None, "shards=3 .* choose from 1, 2, 4, 8$"),
+        (Layout(8, shard=3), 8, None, "shard=3 .* choose from 1, 2, 4, 8$"),
         (Layout(8), 20, None, "batch_size=20.* such as 16 or 24$"),
         (Layout(8, 2), 4, None, "at least 2 for each.* such as 8$"),
         (Layout(8, 2), 16, 4, "micro_batch_size=4 .* at least 2: choose from 1, 2$"),

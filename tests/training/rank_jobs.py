@@ -59,7 +59,7 @@ def run_all(folder, ranks):
         for name, start in json.loads((folder / "starts.json").read_text()).items():
             job(name, optim="muon", resume=start, parallel__experts=4, **parity)
         job("stages", Skew(), optim="muon", parallel__stages=2, **parity)
-        job("shards", Skew(), optim="adamw", parallel__shards=4, **parity)
+        job("shards", Skew(), optim="adamw", parallel__shard=4, **parity)
         return stops
 
     job("sharded", Skew(), optim="muon", checkpoint__sharded=True, **parity)

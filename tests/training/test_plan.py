@@ -152,7 +152,7 @@ def test_an_initialisation_that_reads_its_weights_is_still_exact():
     with as_rank(1, 2):
         with torch.device("meta"):
             model = build()
-        parallel.shard_model(model, shards=2, device_type="cpu").to_empty(device="cpu")
+        parallel.shard_model(model, shard=2, device_type="cpu").to_empty(device="cpu")
         with pytest.warns(UserWarning, match="builds it whole"):
             parallel.initialize(model, build, seed=0)
         assert torch.equal(local_part(model.weight), expected[3:])
