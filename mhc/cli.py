@@ -33,12 +33,14 @@ def train(args: argparse.Namespace) -> int:
 def add_plan(command: AddCommand) -> None:
     parser = command("plan", "check training settings, and work out each rank's memory, FLOPs and traffic", plan)
     parser.add_argument("settings", metavar="KEY=VALUE", nargs="*", help="as for mhc train")
+    parser.add_argument("--json", action="store_true", help="print one line of JSON in place of the tables")
 
 
 def plan(args: argparse.Namespace) -> None:
     from mhc.training.plan import compose_settings, make_plan
 
-    print(make_plan(compose_settings(args.settings)))
+    result = make_plan(compose_settings(args.settings))
+    print(json.dumps(result.summary()) if args.json else result)
 
 
 def add_prepare(command: AddCommand) -> None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from mhc.errors import UsageError
 from mhc.ops import checks
 
-SCHEDULE_NAMES = ("1f1b", "interleaved", "zero-bubble")
+# Our names, and those in `torch.distributed.pipelining`.
+SCHEDULES = {"1f1b": "1F1B", "interleaved": "Interleaved1F1B", "zero-bubble": "InterleavedZeroBubble"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Layout:
     schedule: str = "1f1b"
     stages_per_rank: int | None = None
     prefix: str = ""
+
+    def __post_init__(self) -> None:
+        for ours, torchs in SCHEDULES.items():
+            if str(self.schedule).lower().removeprefix("schedule") in (ours, torchs.lower()):
+                object.__setattr__(self, "schedule", ours)
 
     @property
     def data_ranks(self) -> int:
@@ -48,7 +54,7 @@ class Layout:
         for name in ("stages", "experts", "shard", "stages_per_rank"):
             if getattr(self, name) is not None:
                 checks.whole(key + name, getattr(self, name))
-        checks.one_of(f"{key}schedule", self.schedule, SCHEDULE_NAMES)
+        checks.one_of(f"{key}schedule", self.schedule, tuple(SCHEDULES))
         if self.schedule == "1f1b" and self.local_stages > 1:
             raise UsageError(f"1f1b has one stage on a rank: for {key}stages_per_rank, set {key}schedule=interleaved")
 

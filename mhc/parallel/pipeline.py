@@ -13,11 +13,9 @@ from mhc.models import KVCache, Transformer
 from mhc.ops import checks, deferred
 from mhc.parallel import sharding
 from mhc.parallel.gradients import local_part
-from mhc.parallel.layout import Layout
+from mhc.parallel.layout import SCHEDULES, Layout
 from mhc.parallel.mesh import Meshes, world_meshes
 from mhc.parallel.stages import Stage
-
-SCHEDULES = {"1f1b": "1F1B", "interleaved": "Interleaved1F1B", "zero-bubble": "InterleavedZeroBubble"}
 
 
 def pipeline_model(

@@ -41,6 +41,26 @@ class Plan:
     def peak_bytes(self) -> float:
         return max(sum(kinds.values()) for kinds in self.memory)
 
+    def summary(self) -> dict[str, Any]:
+        """As plain values, with sizes in MiB. `memory_mb` is the peak of the rank that needs most."""
+
+        def in_mb(columns: list[dict[str, float]]) -> list[dict[str, float]]:
+            return [{kind: size / 2**20 for kind, size in column.items()} for column in columns]
+
+        return {
+            "parameters": self.parameters,
+            "active_parameters": self.active_parameters,
+            "memory_mb": self.peak_bytes / 2**20,
+            "ranks": self.layout.ranks,
+            "precision": self.precision,
+            "tokens_per_step": self.tokens,
+            "micro_batches": self.micro_batches,
+            "flops_per_step": self.flops,
+            "bubble": self.bubble,
+            "memory_mb_by_stage": in_mb(self.memory),
+            "sent_mb_by_stage": in_mb(self.wire),
+        }
+
     def __str__(self) -> str:
         layout = self.layout
         schedule = f" ({layout.schedule}, {layout.local_stages} on a rank)" if layout.stages > 1 else ""

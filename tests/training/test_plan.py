@@ -1,5 +1,6 @@
 """`mhc plan` against what is really allocated and saved, and the 27B layout of the docs."""
 
+import json
 import re
 import shlex
 from contextlib import contextmanager
@@ -104,6 +105,8 @@ def test_traffic_and_bubbles_of_small_layouts():
     ("words", "message"),
     [
         ("trainer.devices=8 parallel.stages=3", "choose from 1, 2"),
+        ("trainer.devices=8 parallel.shard=3", "parallel.shard=3 does not divide"),
+        ("parallel.schedule=GPipe", "zero-bubble"),
         ("parallel.stagse=2", "stagse"),
         ("trainer.devices=2 trainer.precision=16-mixed", "one device only"),
     ],
@@ -111,6 +114,30 @@ def test_traffic_and_bubbles_of_small_layouts():
 def test_the_command_refuses_what_train_would(capsys, words, message):
     assert cli.main(["plan", *words.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_the_command_prints_json(capsys):
+    def plan(*words):
+        assert cli.main(["plan", "trainer.accelerator=cpu", "trainer.devices=2", *words, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    model = mhc.models.Transformer(**compose_settings([])["model"] | {"vocab_size": 256})
+    count = sum(weight.numel() for weight in model.parameters())
+    for shard in (1, 2):
+        found = plan("model.vocab_size=256", f"parallel.shard={shard}")
+        (kinds,) = found["memory_mb_by_stage"]
+        assert found["active_parameters"] < found["parameters"] == count
+        assert kinds["weights"] == pytest.approx(4 * count / shard / 2**20)
+        assert found["memory_mb"] == pytest.approx(sum(kinds.values()))
+
+
+@pytest.mark.parametrize(
+    ("typed", "ours"),
+    [("1F1B", "1f1b"), ("Interleaved1F1B", "interleaved"), ("ScheduleInterleavedZeroBubble", "zero-bubble")],
+)
+def test_a_schedule_may_go_by_torchs_name(typed, ours):
+    words = ["trainer.devices=2", "parallel.stages=2", "model.layers=4", f"parallel.schedule={typed}"]
+    assert make_plan(compose_settings(words)).layout.schedule == ours
 
 
 def test_a_rank_is_born_with_one_weight_in_memory_at_a_time():
