@@ -45,6 +45,8 @@ SLOW = {
 }
 BF16 = Case(shard=4, experts=2, autocast=True, gather_dtype=torch.bfloat16)
 BF16_STAGES = replace(BF16, stages=2, shard=2)
+# FSDP holds these experts, and widens their gradients between a backward and the work that it put off.
+BF16_PUT_OFF = replace(BF16_STAGES, experts=1, schedule="zero-bubble")
 
 
 def jobs_for(ranks, slow):
@@ -53,6 +55,7 @@ def jobs_for(ranks, slow):
         work |= {
             "bf16": partial(layouts.with_and_without_gather_dtype, BF16),
             "bf16 stages": partial(layouts.with_and_without_gather_dtype, BF16_STAGES),
+            "bf16 zero-bubble": partial(layouts.with_and_without_gather_dtype, BF16_PUT_OFF),
             "dtypes": partial(layouts.gathered_dtypes, BF16),
             "collectives": partial(layouts.collectives, Case(shard=2, experts=2)),
             "put off": partial(layouts.order_of_work, QUICK[4, "zero-bubble with experts"]),
@@ -109,7 +112,7 @@ def test_shards_beyond_the_experts_leave_no_weight_twice(on):
     assert max(held) < 1.1 * sum(held) / 4
 
 
-@pytest.mark.parametrize("name", ["bf16", "bf16 stages"])
+@pytest.mark.parametrize("name", ["bf16", "bf16 stages", "bf16 zero-bubble"])
 def test_gathering_in_bf16_gives_autocast_s_gradients(on, name):
     for narrow, wide in on(4)[name]:
         assert_same(narrow, wide, tolerance=1e-2)
