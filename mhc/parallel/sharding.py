@@ -115,11 +115,6 @@ def check_model(
     model: nn.Module, experts: int, quantize_all: bool, shard: int | None = None, ranks: int | None = None
 ) -> None:
     """All that can be refused is refused before the model changes, and before any rank waits for another."""
-    layers = {
-        f"layer {name!r}" if name else "the model": layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, MoE)
-    }
     checks.whole("experts", experts)
     checks.one_of("quantize_all", quantize_all, (True, False))
     if shard is not None:
@@ -132,7 +127,16 @@ def check_model(
         raise UsageError("this model is already sharded: call shard_model once, on the whole model, in place of FSDP")
     if isinstance(model, nn.ModuleList | nn.ModuleDict | nn.parallel.DistributedDataParallel):
         raise UsageError(f"shard_model takes the module whose forward runs the layers, not a {type(model).__name__}")
-    ranks = ranks or dist.get_world_size()
+    check_layers(model, experts, quantize_all, shard, ranks or dist.get_world_size())
+
+
+def check_layers(model: nn.Module, experts: int, quantize_all: bool, shard: int | None, ranks: int) -> None:
+    """The part of `check_model` that needs no process group."""
+    layers = {
+        f"layer {name!r}" if name else "the model": layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, MoE)
+    }
     common = math.gcd(ranks, *(layer.router.num_experts for layer in layers.values()))
     remedy = "choose from " + ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
     if ranks % experts:

@@ -13,6 +13,7 @@ from mhc.errors import UsageError
 from mhc.formats.load import find_tokenizer
 from mhc.nn import MoE
 from mhc.parallel.layout import Layout
+from mhc.parallel.sharding import check_layers
 from mhc.training.estimate import RankEstimate
 from mhc.training.flops import active_parameters, flops_per_token
 from mhc.training.hardware import choose_hardware, planned_precision
@@ -90,6 +91,8 @@ def make_plan(config: Config) -> Plan:
     vocab_size = config["model"].get("vocab_size") or find_tokenizer(str(config["data"]["tokenizer"])).vocab_size
     model: Any = outline(describe_model(config, vocab_size))
     layout = check_layout(config, model.config["num_experts"], ranks)
+    if ranks > 1:
+        check_layers(model, layout.experts, config["parallel"]["quantize_all"], layout.shard, layout.data_ranks)
     estimates = [RankEstimate(model, config, layout, precision, position) for position in range(layout.stages)]
     tokens = config["data"]["batch_size"] * config["data"]["seq_len"]
     flops, micro_batches = flops_per_token(model, config["data"]["seq_len"]), estimates[0].micro_batches

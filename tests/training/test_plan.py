@@ -107,6 +107,8 @@ def test_traffic_and_bubbles_of_small_layouts():
         ("trainer.devices=8 parallel.stages=3", "choose from 1, 2"),
         ("trainer.devices=8 parallel.shard=3", "parallel.shard=3 does not divide"),
         ("parallel.schedule=GPipe", "zero-bubble"),
+        ("trainer.devices=2 parallel.experts=2 model.dense_layers=2", "no mhc.MoE layer"),
+        ("trainer.devices=6 data.batch_size=6 parallel.experts=2 parallel.shard=6", "divides no axis"),
         ("parallel.stagse=2", "stagse"),
         ("trainer.devices=2 trainer.precision=16-mixed", "one device only"),
     ],
