@@ -40,44 +40,52 @@ class Sinkhorn {
   Buffer<Step> tape;
   vec first[N * N];
 
-  // Even steps work on columns, odd ones on rows.
-  static int line_stride(int64_t step) { return step % 2 ? N : 1; }
-  static int item_stride(int64_t step) { return step % 2 ? 1 : N; }
+  // Even steps work on columns, odd ones on rows: LINE and ITEM are the strides between lines and within one.
+  template <int LINE, int ITEM>
+  __attribute__((always_inline)) inline void normalize(vec* __restrict matrix, int64_t step) {
+    Step* __restrict kept = keeps ? tape + step : nullptr;
+    UNROLL for (int a = 0; a < N; a++) {
+      vec total = splat(eps);
+      UNROLL for (int b = 0; b < N; b++) total += matrix[a * LINE + b * ITEM];
+      const vec inverse = 1 / total;
+      UNROLL for (int b = 0; b < N; b++) matrix[a * LINE + b * ITEM] *= inverse;
+      if (!kept) continue;
+      kept->inverse[a] = inverse;
+      UNROLL for (int b = 0; b < N; b++) kept->matrix[a * LINE + b * ITEM] = matrix[a * LINE + b * ITEM];
+    }
+  }
+
+  template <int LINE, int ITEM>
+  INLINE void normalize_backward(vec* __restrict grad, const Step& done) {
+    UNROLL for (int a = 0; a < N; a++) {
+      vec along = {}, inverse = done.inverse[a];
+      UNROLL for (int b = 0; b < N; b++) along += grad[a * LINE + b * ITEM] * done.matrix[a * LINE + b * ITEM];
+      UNROLL for (int b = 0; b < N; b++) grad[a * LINE + b * ITEM] = (grad[a * LINE + b * ITEM] - along) * inverse;
+    }
+  }
 
  public:
   // `keeps`: remember every step, for `backward`.
   Sinkhorn(int64_t iters, float eps, bool keeps)
-      : steps(2 * iters - 1), eps(eps), keeps(keeps), tape(keeps ? steps : 1) {}
+      : steps(2 * iters - 1), eps(eps), keeps(keeps), tape(keeps ? steps : 0) {}
 
   void forward(const vec* logits, vec* result) {
     for (int i = 0; i < N; i++) softmax(logits + i * N, N, first + i * N);
-    for (int i = 0; i < N * N; i++) result[i] = first[i] + eps;
-    const vec* matrix = result;
-    for (int64_t step = 0; step < steps; step++) {
-      Step& next = tape[keeps ? step : 0];
-      const int line = line_stride(step), item = item_stride(step);
-      for (int a = 0; a < N; a++) {
-        vec total = splat(eps);
-        UNROLL for (int b = 0; b < N; b++) total += matrix[a * line + b * item];
-        vec inverse = next.inverse[a] = 1 / total;
-        UNROLL for (int b = 0; b < N; b++) next.matrix[a * line + b * item] = matrix[a * line + b * item] * inverse;
-      }
-      matrix = next.matrix;
-    }
-    memcpy(result, matrix, sizeof first);
+    vec matrix[N * N];  // A local, so that it can stay in registers.
+    UNROLL for (int i = 0; i < N * N; i++) matrix[i] = first[i] + eps;
+    normalize<1, N>(matrix, 0);
+    for (int64_t step = 1; step < steps; step += 2) normalize<N, 1>(matrix, step), normalize<1, N>(matrix, step + 1);
+    UNROLL for (int i = 0; i < N * N; i++) result[i] = matrix[i];
   }
 
   // Turns the gradient of the latest result into that of its logits.
   void backward(vec* grad) const {
-    for (int64_t step = steps - 1; step >= 0; step--) {
-      const Step& done = tape[step];
-      const int line = line_stride(step), item = item_stride(step);
-      for (int a = 0; a < N; a++) {
-        vec along = {}, inverse = done.inverse[a];
-        UNROLL for (int b = 0; b < N; b++) along += grad[a * line + b * item] * done.matrix[a * line + b * item];
-        UNROLL for (int b = 0; b < N; b++) grad[a * line + b * item] = (grad[a * line + b * item] - along) * inverse;
-      }
-    }
+    vec matrix[N * N];
+    UNROLL for (int i = 0; i < N * N; i++) matrix[i] = grad[i];
+    for (int64_t step = steps - 1; step > 0; step -= 2)
+      normalize_backward<1, N>(matrix, tape[step]), normalize_backward<N, 1>(matrix, tape[step - 1]);
+    normalize_backward<1, N>(matrix, tape[0]);
+    UNROLL for (int i = 0; i < N * N; i++) grad[i] = matrix[i];
     for (int i = 0; i < N; i++) softmax_backward(first + i * N, N, grad + i * N);
   }
 };

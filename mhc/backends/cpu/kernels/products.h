@@ -1,6 +1,6 @@
 // The small products that the connection is made of, on fp32 rows of a padded width.
 #pragma once
-#include "rows.h"
+#include "matmul.h"
 
 // Two stretches of memory that will be needed soon. Fetching a little of each in every step of a loop hides the
 // wait behind its arithmetic. The hardware's own prefetcher loses track of rows this short.
@@ -22,7 +22,7 @@ INLINE void mix(const float* const* in, const float* __restrict factors, float* 
     vec sums[OUT] = {};
     for (int part = 0; part < 2; part++) next.fetch();
     UNROLL for (int i = 0; i < IN; i++) {
-      vec value = load(in[i] + d);
+      vec value = load_once(in[i] + d);
       UNROLL for (int o = 0; o < OUT; o++) sums[o] += factors[i * IN_STRIDE + o * OUT_STRIDE] * value;
     }
     UNROLL for (int o = 0; o < OUT; o++) store(out + o * width + d, sums[o]);
@@ -32,61 +32,76 @@ INLINE void mix(const float* const* in, const float* __restrict factors, float* 
 // out[a * B + b] = left[a] . right[b], where left's rows follow each other.
 template <int A, int B>
 INLINE void dots(const float* left, const float* const* right, float* out, int64_t width) {
-  constexpr int AT_ONCE = A % 2 == 0 && B <= 6 ? 2 : 1;  // As many sums as fit in 16 registers.
+  constexpr int AT_ONCE = A % 4 == 0 && B <= 6 && LANES == 16 ? 4 : A % 2 == 0 && B <= 6 ? 2 : 1;  // What fits in registers.
   for (int first = 0; first < A; first += AT_ONCE) {
     vec sums[AT_ONCE][B] = {};
     for (int64_t d = 0; d < width; d += LANES) {
+      vec lefts[AT_ONCE];
+      UNROLL for (int a = 0; a < AT_ONCE; a++) lefts[a] = load_once(left + (first + a) * width + d);
       UNROLL for (int b = 0; b < B; b++) {
-        vec value = load(right[b] + d);
-        UNROLL for (int a = 0; a < AT_ONCE; a++) sums[a][b] += load(left + (first + a) * width + d) * value;
+        vec value = load_once(right[b] + d);
+        UNROLL for (int a = 0; a < AT_ONCE; a++) sums[a][b] += lefts[a] * value;
       }
     }
     UNROLL for (int a = 0; a < AT_ONCE; a++) UNROLL for (int b = 0; b < B; b++) out[(first + a) * B + b] = sum(sums[a][b]);
   }
 }
 
-// Matrix products work on TILE rows of the result at a time.
+// Products over the streams work on TILE tokens at a time.
 constexpr int TILE = 4;
 
-// A matrix of which single numbers are read, so that either axis may be the contiguous one.
-struct Strided {
-  const float* data;
-  int64_t row_stride, column_stride;
-};
+// TERMS consecutive numbers, over and over.
+template <int TERMS>
+INLINE vec repeated(const float* from) {
+  if (TERMS == 1) return splat(*from);
+  typedef uint64_t pairs __attribute__((vector_size(sizeof(vec))));
+  uint64_t pair;
+  memcpy(&pair, from, sizeof pair);
+  return (vec)(pair + pairs{});
+}
 
-// sums += a [TILE, depth] times b [depth, VECTORS * LANES].
-template <int VECTORS>
-INLINE void accumulate(vec (&sums)[TILE][VECTORS], Strided a, const float* b, int64_t b_stride, int64_t depth,
+// sums += a [ROWS, steps * TERMS] times b [steps, VECTORS * LANES], in which TERMS neighbouring lanes share a column.
+template <int TERMS = 1, int ROWS, int VECTORS>
+INLINE void accumulate(vec (&sums)[ROWS][VECTORS], Matrix a, const float* b, int64_t b_stride, int64_t steps,
                        Upcoming& next) {
-  for (int64_t k = 0; k < depth; k++, a.data += a.column_stride, b += b_stride) {
+  for (int64_t k = 0; k < steps; k++, a.data += TERMS * a.column_stride, b += b_stride) {
     vec row[VECTORS];
     next.fetch();
-    UNROLL for (int v = 0; v < VECTORS; v++) row[v] = load(b + v * LANES);
-    UNROLL for (int t = 0; t < TILE; t++) UNROLL for (int v = 0; v < VECTORS; v++)
-      sums[t][v] += a.data[t * a.row_stride] * row[v];
+    UNROLL for (int v = 0; v < VECTORS; v++) row[v] = load_once(b + v * LANES);
+    UNROLL for (int t = 0; t < ROWS; t++) {
+      const vec factor = repeated<TERMS>(a.data + t * a.row_stride);
+      UNROLL for (int v = 0; v < VECTORS; v++) sums[t][v] += factor * row[v];
+    }
   }
 }
 
-template <int VECTORS>
-static void add_columns(float* c, Strided a, const float* b, int64_t rows, int64_t depth, int64_t stride,
-                        Upcoming next) {
-  for (int64_t row = 0; row < rows; row += TILE, c += TILE * stride, a.data += TILE * a.row_stride) {
-    vec sums[TILE][VECTORS];
-    UNROLL for (int t = 0; t < TILE; t++) UNROLL for (int v = 0; v < VECTORS; v++)
-      sums[t][v] = load(c + t * stride + v * LANES);
-    accumulate(sums, a, b, stride, depth, next);
-    UNROLL for (int t = 0; t < TILE; t++) UNROLL for (int v = 0; v < VECTORS; v++)
-      store(c + t * stride + v * LANES, sums[t][v]);
+// The same, added to `rows` rows of c, in whole tiles. The rows of b and of c are `stride` apart.
+template <int TERMS, int ROWS, int VECTORS>
+INLINE void add_columns(float* c, Matrix a, const float* b, int64_t rows, int64_t steps, int64_t stride, Upcoming& next) {
+  for (int64_t row = 0; row < rows; row += ROWS, c += ROWS * stride) {
+    vec sums[ROWS][VECTORS] = {};
+    accumulate<TERMS>(sums, a.from(row, 0), b, stride, steps, next);
+    UNROLL for (int t = 0; t < ROWS; t++) UNROLL for (int v = 0; v < VECTORS; v++)
+      store(c + t * stride + v * LANES, load(c + t * stride + v * LANES) + sums[t][v]);
   }
 }
 
-// c [rows, columns] += a [rows, depth] times b [depth, columns]; rows in whole tiles, columns in whole vectors.
-static void add_product(float* c, Strided a, const float* b, int64_t rows, int64_t depth, int64_t columns,
-                        Upcoming next) {
+// c [tokens, columns] += x [tokens, depth] times a narrow matrix, which comes as [depth / 2, columns / 2, 2].
+// Even and odd terms are summed in lanes of their own, so that 24 outputs fill whole vectors of 16 too.
+__attribute__((noinline)) static void add_projection(float* c, const float* x, int64_t x_stride, const float* b, int64_t tokens,
+                                                     int64_t depth, int64_t columns, Upcoming next) {
+  const Matrix a = {x, x_stride, 1};
   for (int64_t done = 0, vectors; done < columns; done += vectors * LANES) {
-    int64_t left = (columns - done) / LANES;
+    const int64_t left = (columns - done) / LANES;
     vectors = left == 4 ? 2 : smaller(left, 3);
-    auto add = vectors == 3 ? add_columns<3> : vectors == 2 ? add_columns<2> : add_columns<1>;
-    add(c + done, a, b + done, rows, depth, columns, next);
+    if (vectors == 3) add_columns<2, TILE, 3>(c + done, a, b + done, tokens, depth / 2, columns, next);
+    else if (vectors == 2) add_columns<2, TILE, 2>(c + done, a, b + done, tokens, depth / 2, columns, next);
+    else add_columns<2, TILE, 1>(c + done, a, b + done, tokens, depth / 2, columns, next);
   }
+}
+
+// c [rows, length] += g [tokens, rows], transposed, times x [tokens, length]. `rows` is a multiple of TALL.
+__attribute__((noinline)) static void add_outer_products(float* c, const float* g, const float* x, int64_t tokens,
+                                                         int64_t rows, int64_t length, Upcoming next) {
+  for (int64_t d = 0; d < length; d += PAIR) add_columns<1, TALL, 2>(c + d, {g, 1, rows}, x + d, rows, tokens, length, next);
 }

@@ -46,10 +46,6 @@ static void clear_unused(int64_t threads, int64_t count, const int32_t* order, v
   });
 }
 
-INLINE void fetch_lines(const char* first, int64_t count) {
-  for (int64_t line = 0; line < count; line++) __builtin_prefetch(first + 64 * line, 0, 2);
-}
-
 INLINE vec as_fp16(vec x) { return from_fp16(to_fp16(x)); }
 
 static void quantize_static(const float* x, int64_t width, float scale, float offset, uint8_t* codes) {

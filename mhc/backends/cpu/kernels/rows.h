@@ -83,6 +83,10 @@ class Rows {
   }
 };
 
+INLINE void fetch_lines(const char* first, int64_t count) {
+  for (int64_t line = 0; line < count; line++) __builtin_prefetch(first + 64 * line, 0, 2);
+}
+
 INLINE float dot(const float* a, const float* b, int64_t width) {
   vec even = {}, odd = {};
   for (int64_t d = 0; d < width; d += PAIR) {

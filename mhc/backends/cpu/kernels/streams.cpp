@@ -31,13 +31,18 @@ extern "C" void write_read(int64_t threads, int64_t tokens, int64_t dim, Dtype d
                            const float* last_post, const float* last_res, const float* last_pre, const float* weight,
                            const float* bias, const float* scale, void* written, void* h, float* own_pre, float* post,
                            float* res, float* z, float* inv_rms) {
-  const int64_t width = padded(dim), length = N * width, columns = round_up(rows, LANES);
+  const int64_t width = padded(dim), length = N * width, columns = round_up(2 * rows, LANES);
   const int64_t most = smaller(BLOCK, round_up(tokens, TILE)), item = item_size(dtype);
-  Buffer<float> transposed(length * columns);
+  const int64_t step = 2 * TILE * item / (round_up(columns, 3 * LANES) / (3 * LANES));
+  Buffer<float> transposed(length / 2 * columns);
   in_parts(threads, N, [&](int64_t, int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; i++)
-      for (int64_t d = 0; d < dim; d++)
-        for (int64_t r = 0; r < rows; r++) transposed[(i * width + d) * columns + r] = weight[(r * N + i) * dim + d];
+      for (int64_t d = 0; d < dim; d += 2)
+        for (int64_t r = 0; r < rows; r++) {
+          float* to = transposed + (i * width + d) / 2 * columns + 2 * r;
+          const float* from = weight + (r * N + i) * dim + d;
+          to[0] = from[0], to[1] = d + 1 < dim ? from[1] : 0;
+        }
   });
 
   in_parts(threads, round_up(tokens, BLOCK) / BLOCK, [&](int64_t, int64_t begin, int64_t end) {
@@ -54,14 +59,17 @@ extern "C" void write_read(int64_t threads, int64_t tokens, int64_t dim, Dtype d
 
       memset(product, 0, BLOCK * columns * sizeof(float));
       for (int64_t k = 0; k < length; k += DEPTH) {
-        const int64_t ahead = k * BLOCK * item, step = TILE * item;
+        const int64_t ahead = k * BLOCK * item, lines = DEPTH * BLOCK * item / N / 64;
         Upcoming next = {write.xs.address((first + BLOCK) * N) + ahead, hs.address(first) + ahead / N, step, step / N};
         if (y) next.second = xs.address((first + BLOCK) * N) + ahead, next.second_step = step;
-        add_product(product, {v + k, length, 1}, transposed + k * columns, tiled, smaller(DEPTH, length - k), columns,
-                    next);
+        if (y) fetch_lines(hs.address(first) + ahead / N, lines), fetch_lines(write.ys.address(first + BLOCK) + ahead / N, lines);
+        add_projection(product, v + k, length, transposed + k / 2 * columns, tiled, smaller(DEPTH, length - k), columns, next);
       }
       for (int64_t t = 0; t < count; t++)
-        for (int64_t r = 0; r < rows; r++) z[(first + t) * rows + r] = product[t * columns + r] * inv_rms[first + t];
+        for (int64_t r = 0; r < rows; r++) {
+          const float* halves = product + t * columns + 2 * r;
+          z[(first + t) * rows + r] = (halves[0] + halves[1]) * inv_rms[first + t];
+        }
 
       for (int64_t group = first; group < first + count; group += LANES) {
         const int64_t lanes = smaller(LANES, tokens - group);
@@ -89,7 +97,7 @@ struct Factors {
 
 // dx for TILE tokens: that sum, plus dproduct times the weight, which comes as [length / PAIR, rows, PAIR].
 static void streams_gradient(float* dx, const float* x, const float* dh, const float* dmixed, const Factors* factors,
-                             Strided dproduct, const float* panels, int64_t rows, int64_t width, Upcoming next) {
+                             Matrix dproduct, const float* panels, int64_t rows, int64_t width, Upcoming next) {
   for (int64_t d = 0; d < width; d += PAIR) {
     for (int i = 0; i < N; i++, panels += rows * PAIR) {
       vec sums[TILE][2] = {};
@@ -115,7 +123,7 @@ extern "C" void write_read_backward(int64_t threads, int64_t tokens, int64_t dim
                                     const void* dh, const float* dpre, const float* dpost, const float* dres,
                                     const void* dmixed, void* dx, float* dweight, float* dbias, float* dscale, void* dy,
                                     float* dlast_post, float* dlast_pre) {
-  const int64_t width = padded(dim), length = N * width, columns = round_up(rows, LANES);
+  const int64_t width = padded(dim), length = N * width, columns = round_up(rows, TALL);
   const int64_t blocks = round_up(tokens, BLOCK) / BLOCK, parts = smaller(threads, blocks);
   const int64_t most = smaller(BLOCK, round_up(tokens, TILE)), item = item_size(dtype);
   Buffer<float> panels(rows * length);
@@ -123,8 +131,8 @@ extern "C" void write_read_backward(int64_t threads, int64_t tokens, int64_t dim
     for (int64_t i = 0; i < N; i++)
       for (int64_t d = 0; d < dim; d += PAIR)
         memcpy(panels + ((d / PAIR * N + i) * rows + r) * PAIR, weight + (r * N + i) * dim + d, 4 * smaller(PAIR, dim - d));
-  // Each part sums its own tokens' share: dweight transposed; dlogits; dlogits * z.
-  Buffer<float> weight_sums(parts * length * columns);
+  // Each part sums its own tokens' share: dweight; dlogits; dlogits * z.
+  Buffer<float> weight_sums((parts ? parts : 1) * columns * length);
   Buffer<vec> bias_sums(parts * rows), scale_sums(parts * rows);
 
   in_parts(threads, blocks, [&](int64_t part, int64_t begin, int64_t end) {
@@ -149,6 +157,7 @@ extern "C" void write_read_backward(int64_t threads, int64_t tokens, int64_t dim
           float along[N][N + 1];
           point_at(grads, g + t * length, width);
           grads[N] = dhv + t * width;
+          if (y) write_gradients.fetch(first + t);
           dots<N, N + 1>(v + t * length, grads, along[0], width);
           for (int i = 0; i < N; i++) {
             dpre_lanes[i][lane] = along[i][N];
@@ -180,8 +189,9 @@ extern "C" void write_read_backward(int64_t threads, int64_t tokens, int64_t dim
         }
       }
 
-      add_product(weight_sums + part * length * columns, {v, 1, length}, dproduct, length, count, columns,
-                  {dxs.address(first * N), xs.address((first + BLOCK) * N), TILE * item, TILE * item});
+      const int64_t stretch = TALL * PAIR * item / columns + 1;
+      add_outer_products(weight_sums + part * columns * length, dproduct, v, count, columns, length,
+                         {dxs.address(first * N), xs.address((first + BLOCK) * N), stretch, stretch});
       float* out = dxs.start(first * N, spare);
       for (int64_t t = 0, step = TILE * PAIR * item / rows + 1; t < count; t += TILE) {
         const int64_t ahead = first + BLOCK + t;
@@ -194,16 +204,12 @@ extern "C" void write_read_backward(int64_t threads, int64_t tokens, int64_t dim
     }
   });
 
-  in_parts(threads, N, [&](int64_t, int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; i++)
-      for (int64_t d = 0; d < dim; d += PAIR)
-        for (int64_t r = 0; r < rows; r++)
-          for (int64_t at = d; at < smaller(d + PAIR, dim); at++) {
-            float total = 0;
-            for (int64_t part = 0; part < parts; part++) total += weight_sums[(part * length + i * width + at) * columns + r];
-            dweight[(r * N + i) * dim + at] = total;
-          }
-  });
+  for (int64_t row = 0; row < rows * N; row++) {
+    float* total = weight_sums + row * width;
+    for (int64_t part = 1; part < parts; part++)
+      for (int64_t d = 0; d < width; d += LANES) store(total + d, load(total + d) + load(total + part * columns * length + d));
+    memcpy(dweight + row * dim, total, dim * sizeof(float));
+  }
   memset(dscale, 0, (Mixing::part(rows - 1) + 1) * sizeof(float));
   for (int64_t r = 0; r < rows; r++) {
     dbias[r] = 0;

@@ -22,7 +22,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 // Unrolling is what keeps a small array of vectors in registers.
-#define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL _Pragma("GCC unroll 16")
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4)));
@@ -35,6 +35,15 @@ INLINE int64_t round_up(int64_t count, int64_t step) { return (count + step - 1)
 INLINE vec splat(float value) { return value - vec{}; }
 INLINE vec load(const float* from) { return *(const unaligned_vec*)from; }
 INLINE void store(float* to, vec value) { *(unaligned_vec*)to = value; }
+
+// For a vector with several uses. GCC would otherwise load it again for each, when it tunes for Zen.
+INLINE vec load_once(const float* from) {
+  vec value = load(from);
+#if (LANES == 16 && defined(__AVX512F__)) || (LANES == 8 && defined(__AVX__))
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
 
 // Both let a NaN through.
 INLINE vec at_most(vec x, float bound) { return x > bound ? splat(bound) : x; }

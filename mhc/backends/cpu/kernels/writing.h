@@ -1,5 +1,7 @@
 // The write and its gradients, a few tokens at a time, so that a read can do them within its own pass.
 #pragma once
+#include <initializer_list>
+
 #include "coefficients.h"
 #include "products.h"
 
@@ -43,6 +45,10 @@ struct MixingGradients {
                   void* din, float* dfactors)
       : width(padded(dim)), step(LANES * item_size(dtype) / 2), grads(grad, dtype, dim, N), ins(in, in_dtype, dim, IN),
         dins(din, in_dtype, dim, IN), factors(factors), dfactors(dfactors) {}
+
+  void fetch(int64_t t) const {
+    for (const Rows* rows : {&ins, &dins}) fetch_lines(rows->address(t * IN), (rows->address(IN) - rows->address(0)) / 64);
+  }
 
   __attribute__((noinline)) void tokens(int64_t begin, int64_t end) const {
     for (int64_t t = begin; t < end; t++) {
