@@ -5,7 +5,7 @@ A shortcut answers as if the slow, public way were needed when its name is gone.
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -18,11 +18,12 @@ Result = TypeVar("Result")
 # Shortcuts
 
 
-def intercepted(tensors: Iterable[Tensor]) -> bool:
+def intercepted(tensors: Sequence[Tensor]) -> bool:
     """Whether a mode or transform wants to see an op on these tensors, or their memory does not hold their values."""
     try:
         wrapped = torch._C._functorch.is_functorch_wrapped_tensor
-        return torch._C._len_torch_dispatch_stack() > 0 or any(t._is_zerotensor() or wrapped(t) for t in tensors)
+        valueless = any(map(Tensor._is_zerotensor, tensors)) or any(map(wrapped, tensors))
+        return valueless or torch._C._len_torch_dispatch_stack() > 0
     except AttributeError:
         return True
 
@@ -33,6 +34,11 @@ def transforming() -> bool:
         return torch._C._are_functorch_transforms_active()
     except AttributeError:
         return True
+
+
+def in_forward_mode() -> bool:
+    """Whether this runs within a `forward_ad.dual_level`, outside which no tensor has a tangent."""
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -40,6 +40,12 @@ def test_transforming():
     assert asked_within(torch.func.grad, private.transforming) == [True]
 
 
+def test_in_forward_mode():
+    assert not private.in_forward_mode()
+    with torch.autograd.forward_ad.dual_level():
+        assert private.in_forward_mode()
+
+
 def test_int8_mm(monkeypatch):
     left, want = torch.full((1, 3), -127, dtype=torch.int8), torch.tensor([[3 * 127**2]], dtype=torch.int32)
     torch.testing.assert_close(private.int8_mm(left, left.T), want)

@@ -9,6 +9,7 @@ import functools
 import hashlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from mhc import private
 
 _SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 CACHE_TAG = "mhc-" + hashlib.sha256(_SOURCE).hexdigest()[:12]
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:
@@ -29,9 +31,8 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype that autocast gives to matmuls on this device, if it is on."""
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
-    return None
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 class Op:
@@ -106,7 +107,8 @@ def op(name: str, port_in: int = -1, port_out: int = -1, **options: Any) -> Call
 def port(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Zeros of this shape that hold no memory: they carry the gradient of values that travel some other way."""
     zeros = like.new_empty_strided(like.shape, (0,) * like.ndim, dtype=dtype)
-    zeros[(slice(1),) * like.ndim].zero_()  # Its one number. Zeroing the whole would write that once for every element.
+    if zeros.numel():
+        zeros.as_strided((), ()).zero_()  # Its one number. Zeroing the whole would write that once for every element.
     return zeros
 
 
@@ -117,14 +119,17 @@ def like(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 def transformed(tensors: list[Tensor]) -> bool:
     """Whether this runs under `torch.func`, or in forward mode."""
-    return private.transforming() or any(unpack_dual(tensor).tangent is not None for tensor in tensors)
+    if private.transforming():
+        return True
+    return private.in_forward_mode() and any(unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
 def intercepted(tensors: list[Tensor]) -> bool:
     """Whether a tracer, mode or tensor subclass wants to see the op, or memory does not hold the values."""
     return (
-        any(tensor.is_meta or tensor.is_neg() for tensor in tensors)
-        or not {Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
+        not _PLAIN.issuperset(map(type, tensors))
+        or any(map(Tensor.is_neg, tensors))
+        or any(map(attrgetter("is_meta"), tensors))
         or torch.overrides.has_torch_function(tensors)
         or private.intercepted(tensors)
         or torch.jit.is_tracing()

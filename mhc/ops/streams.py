@@ -101,7 +101,8 @@ def read_inputs(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: 
     checks.shape("weight", weight, (sum(sizes), n * dim), x)
     checks.shape("bias", bias, (sum(sizes),), x)
     checks.shape("scale", scale, (len(sizes),), x)
-    return by_token(x, 2), *(tensor.to(compute_dtype(x.dtype)) for tensor in (weight, bias, scale))
+    dtype = compute_dtype(x.dtype)
+    return by_token(x, 2), *(part if part.dtype == dtype else part.to(dtype) for part in (weight, bias, scale))
 
 
 def by_token(tensor: Tensor, axes: int) -> Tensor:

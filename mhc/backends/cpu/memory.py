@@ -27,7 +27,8 @@ class Pool:
         self.most_idle = most_idle
         self.spare = most_idle // 4  # how far all blocks together may exceed the most that were ever in use
         self.idle: dict[int, mmap.mmap] = {}  # by serial number, longest idle first
-        self.in_use = self.peak = self.made = 0
+        self.lent: dict[int, weakref.ref[memoryview]] = {}
+        self.in_use = self.unused = self.peak = self.made = 0
         self.lock = threading.RLock()  # The garbage collector may give a block back in the middle of a call.
 
     def take(self, nbytes: int) -> memoryview:
@@ -39,12 +40,13 @@ class Pool:
             self.peak = max(self.peak, self.in_use)
         start = serial % STAGGERS * STAGGER
         view = memoryview(block)[start : start + nbytes]
-        weakref.finalize(view, self._give_back, serial, block).atexit = False
+        self.lent[serial] = weakref.ref(view, lambda _: self._give_back(serial, block))
         return view
 
     def _reused(self, size: int) -> tuple[int, mmap.mmap] | None:
         for serial, block in reversed(self.idle.copy().items()):  # The latest may still be in cache.
             if len(block) == size and self.idle.pop(serial, None) is not None:
+                self.unused -= size
                 return serial, block
         return None
 
@@ -64,18 +66,16 @@ class Pool:
 
     def _give_back(self, serial: int, block: mmap.mmap) -> None:
         with self.lock:
+            del self.lent[serial]
             self.in_use -= len(block)
+            self.unused += len(block)
             self.idle[serial] = block
             self._trim(self.most_idle)
 
     def _trim(self, most: int) -> None:
-        idle = self.idle.copy()
-        excess = sum(map(len, idle.values())) - most
-        for serial, block in idle.items():
-            if excess <= 0:
-                return
-            self.idle.pop(serial, None)
-            excess -= len(block)
+        while self.idle and self.unused > most:
+            block = self.idle.pop(next(iter(self.idle.copy()), 0), b"")
+            self.unused -= len(block)
 
 
 @functools.cache
