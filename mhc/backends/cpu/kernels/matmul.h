@@ -71,8 +71,10 @@ static void any_tile(Matrix a, const float* panel, int64_t rows, int64_t depth, 
   if (columns < PAIR) {
     float whole[TALL * PAIR];
     any_tile(a, panel, rows, depth, PAIR, whole, PAIR, false);
-    for (int64_t i = 0; i < rows; i++)
-      for (int64_t c = 0; c < columns; c++) out[i * stride + c] = whole[i * PAIR + c] + (add ? out[i * stride + c] : 0);
+    for (int64_t i = 0; i < rows; i++, out += stride) {
+      if (columns >= LANES) store(out, load(whole + i * PAIR) + (add ? load(out) : vec{}));
+      for (int64_t c = columns / LANES * LANES; c < columns; c++) out[c] = whole[i * PAIR + c] + (add ? out[c] : 0);
+    }
     return;
   }
   for (int64_t done = 0, step; done < rows; done += step) {
