@@ -6,6 +6,8 @@ A back end is a module that only computes: no argument checks, no autograd. It h
     limit(call) -> str | None   why it cannot take this call, if it cannot; cheap, and loads nothing
     load(call) -> None          gets ready for the call, or raises `UnavailableError`
     on_trial(device)            optional: a context in which a kernel that fails leaves the device usable
+    CASTS_WEIGHTS               optional: `grouped_mm` rounds fp32 matrices to its rows' dtype as it goes, and
+                                `grouped_mm_weight` takes the result's dtype
 
 and, for each of its ops, the functions listed in `OPS`, with the signatures of those in `portable`.
 Tensors go in and come out contiguous, with one leading token axis. Results never alias inputs.

@@ -58,11 +58,11 @@ def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, *, quant: str =
 
 
 def for_products(x: Tensor, *weights: Tensor, quant: str = "none") -> tuple[Tensor, ...]:
-    """Cast as autocast would, which skips custom ops. Weights that will be quantised need no copy first."""
+    """Cast as autocast would, which skips custom ops. Weights need no copy to be quantised, or on the CPU."""
     dtype = product_dtype(x)
     if any(product_dtype(weight) != dtype for weight in weights):
         raise UsageError(f"the input is {x.dtype} but the experts are {weights[0].dtype}: cast one, or use autocast")
-    return x.to(dtype), *(weight.to(dtype) if quant == "none" else weight for weight in weights)
+    return x.to(dtype), *(weight if quant != "none" or x.is_cpu else weight.to(dtype) for weight in weights)
 
 
 def activator(request: str, pre: Tensor, limit: float | None) -> ModuleType:
@@ -83,12 +83,25 @@ def matmul(request: str, rows: Tensor | Codes, weight: Tensor, counts: Tensor, t
     matrices = weight.mT if transpose else weight
     if quant == "none":
         assert isinstance(rows, Tensor)
-        return multiplier(request, rows, weight).grouped_mm(rows, matrices, counts)
+        backend = multiplier(request, rows, weight)
+        return backend.grouped_mm(rows, matrices if _casts(backend) else matrices.to(rows.dtype), counts)
     (experts, dim, out_dim), count = matrices.shape, len(rows if isinstance(rows, Tensor) else rows.scales)
     call = Call("quantized_mm", weight.device, rows.dtype, count, dim, quant=quant, experts=experts, out_dim=out_dim)
     backend = choose(request, call)
     operand = backend.quantize_rows(rows, quant) if isinstance(rows, Tensor) else rows[:2]
     return backend.quantized_mm(*operand, *backend.quantize_weight(matrices, quant), counts, rows.dtype)
+
+
+def weight_gradient(request: str, left: Tensor, right: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """For each expert, `left.T @ right` over its rows, in the weight's dtype."""
+    backend = multiplier(request, left, weight)
+    if _casts(backend):
+        return backend.grouped_mm_weight(left, right, counts, weight.dtype)
+    return backend.grouped_mm_weight(left, right, counts).to(weight.dtype)
+
+
+def _casts(backend: ModuleType) -> bool:
+    return getattr(backend, "CASTS_WEIGHTS", False)
 
 
 @op("swiglu")
@@ -130,7 +143,7 @@ def grouped_op(rows: Tensor, weight: Tensor, counts: Tensor, transpose: bool, qu
 
 @op("grouped_mm_weight")
 def grouped_weight_op(left: Tensor, right: Tensor, weight: Tensor, counts: Tensor, request: str) -> Tensor:
-    return multiplier(request, left, weight).grouped_mm_weight(left, right, counts).to(weight.dtype)
+    return weight_gradient(request, left, right, weight, counts)
 
 
 def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

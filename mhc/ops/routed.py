@@ -17,7 +17,7 @@ from mhc.backends.interface import Bins, Plan, compute_dtype
 from mhc.backends.portable.routing import take, widen
 from mhc.errors import UsageError
 from mhc.ops import checks, deferred
-from mhc.ops.experts import TRAINABLE_QUANTS, Codes, activator, checked_limit, for_products, matmul, multiplier
+from mhc.ops.experts import TRAINABLE_QUANTS, Codes, activator, checked_limit, for_products, matmul, weight_gradient
 from mhc.ops.library import like, op
 from mhc.ops.routing import check_tokens, combiner, dispatcher
 
@@ -157,19 +157,16 @@ def _gradients(grad: Tensor, saved: Any, settings: Any, when: Callable[[Callable
     slots, quant, expert_quant, limit, request = settings
     sorter = _Sorter(request, expert_idx, Bins(len(down), 0, len(down), kept=slots), Plan(dest, order, counts))
 
-    def weight_gradient(weight: Tensor, left: Callable[[], Tensor], right: Callable[[], Tensor]) -> Any:
-        backend, dtype = multiplier(request, pre, weight), weight.dtype
-        return when(lambda: backend.grouped_mm_weight(left(), right(), counts).to(dtype))
+    def gradient_of(weight: Tensor, left: Callable[[], Tensor], right: Callable[[], Tensor]) -> Any:
+        return when(lambda: weight_gradient(request, left(), right(), weight, counts))
 
     rows = sorter.rows(grad) if expert_quant == "none" else sorter.codes(grad, expert_quant)
     dpre, hidden, dweights = activator(request, pre, limit).swiglu_backward(
         matmul(request, rows, down, counts, False, expert_quant), pre, take(weights.flatten(), order), limit
     )
-    ddown = weight_gradient(
-        down, _held(rows) if isinstance(rows, Tensor) else partial(sorter.rows, grad), _held(hidden)
-    )
+    ddown = gradient_of(down, _held(rows) if isinstance(rows, Tensor) else partial(sorter.rows, grad), _held(hidden))
     del rows, hidden  # T*k rows each, freed before the next are made.
-    dgate_up = weight_gradient(gate_up, _held(dpre), lambda: sorter.rows(_tokens(x, codes, scales), quant))
+    dgate_up = gradient_of(gate_up, _held(dpre), lambda: sorter.rows(_tokens(x, codes, scales), quant))
     dx = sorter.summed(matmul(request, dpre, gate_up, counts, False, expert_quant), torch.ones_like(weights))
     return dx, take(dweights, dest).view(weights.shape), dgate_up, ddown
 

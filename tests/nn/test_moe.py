@@ -51,6 +51,23 @@ def test_half_precision(on_cpu, dtype, autocast):
     assert_near(got, want, TOLERANCE[dtype])
 
 
+def test_autocast_rounds_the_experts_as_a_cast_would_and_keeps_no_copy(on_cpu):
+    experts, x = mhc.nn.Experts(64, 32, 6), torch.randn(5, 64).bfloat16()
+    expert_idx, weights = torch.randint(6, (5, 2)), torch.rand(5, 2)
+
+    def results(layer):
+        out = layer(x, expert_idx, weights)
+        return [out, *torch.autograd.grad(out, list(layer.parameters()), x)]
+
+    want = results(copy.deepcopy(experts).bfloat16())
+    with torch.autocast("cpu", torch.bfloat16):
+        got = results(experts)
+        kept = kept_bytes(lambda: experts(x, expert_idx, weights), experts.parameters())
+    assert [part.dtype for part in got] == [torch.bfloat16, torch.float32, torch.float32]
+    torch.testing.assert_close([part.bfloat16() for part in got], want, rtol=0, atol=0)
+    assert kept < experts.down.nbytes / 4
+
+
 @pytest.mark.parametrize("shape", [(0, 8), (2, 0, 8), (0, 3, 8)], ids=str)
 @pytest.mark.parametrize("capacity_factor", [None, 1.0])
 def test_no_tokens(on_cpu, shape, capacity_factor):

@@ -21,6 +21,7 @@ from mhc.backends.cpu.streams import (
 from mhc.backends.interface import Call
 
 OPS = (*interface.OPS, *interface.MODEL_OPS)
+CASTS_WEIGHTS = True
 STREAM_OPS = ("sinkhorn", "read_streams", "write_streams", "write_read")
 SOURCES = {"dispatch": "routing", "combine": "routing", "top_k": "routing", "swiglu": "experts"}
 SOURCES |= {"grouped_mm": "grouped", "matmul": "grouped", "quantized_mm": "quantized"}

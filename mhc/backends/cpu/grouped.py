@@ -35,8 +35,8 @@ def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
     return out
 
 
-def grouped_mm_weight(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
-    out = empty(left, len(counts), left.shape[1], right.shape[1])
+def grouped_mm_weight(left: Tensor, right: Tensor, counts: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    out = empty(left, len(counts), left.shape[1], right.shape[1], dtype=dtype)
     if not _ours(left, len(counts), right.shape[1]):
         return portable.grouped_mm_weight(left, right, counts, out)
     threads = max(map(threads_for, (left, out)))

@@ -45,8 +45,12 @@ def groups(counts: Tensor) -> Iterator[slice]:
 
 
 def _product(a: Tensor, b: Tensor, out: Tensor) -> None:
+    """In a's dtype. One expert's matrix is cast while it is in cache, which is far cheaper than casting all first."""
+    b = b.to(a.dtype)
     if matmul_dtype(a.device, a.dtype) != a.dtype:
         out.copy_(a.float() @ b.float())
+    elif out.dtype != a.dtype:
+        out.copy_(a @ b)
     else:
         torch.mm(a, b, out=out)
 
