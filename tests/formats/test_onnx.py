@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import mhc
+from mhc.backends.interface import MODEL_OPS
 from mhc.data import load_tokenizer
 from mhc.formats.export import export_model
 from mhc.formats.onnx import trace
@@ -47,6 +48,7 @@ VARIANTS = {
         "swiglu_limit": 0.5,
     },
     "modern": {"layers": 2, "heads": 4, "kv_heads": 2, "qk_norm": True, "tie_embeddings": True, "dense_layers": 1},
+    "single-pass": {"single_pass": True, "layers": 2},
     "residual-top-1": {"connection": "residual", "layers": 2, "top_k": 1, "renormalize": False},
 }
 
@@ -118,13 +120,15 @@ def test_the_write_step_alone_is_an_outer_product():
     assert out.tolist() == [[[1, 2, 3], [2, 4, 6], [3, 6, 9], [4, 8, 12]]]
 
 
-@pytest.mark.parametrize("options", [*VARIANTS.values(), {"quant": "int8"}, {"quant": "fp8"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [*VARIANTS.values(), {"quant": "int8"}, {"quant": "fp8"}, {"expert_quant": "int8"}], ids=str
+)
 @torch.no_grad()
 def test_the_decompositions_compute_what_the_ops_do(options):
     model, ids = scrambled(**options), torch.randint(257, (2, 9))
     with decomposed(model):
         found = model(ids)
-    assert set(mhc.backends.used()) <= {"sinkhorn"}
+    assert set(mhc.backends.used()) <= {"sinkhorn", *MODEL_OPS}  # An export traces torch's own forms of the latter.
     assert_close(found, model(ids))
 
 

@@ -8,7 +8,7 @@ import torch
 import mhc
 from mhc.backends import portable, selfcheck
 from mhc.backends import triton as backend
-from mhc.backends.interface import Bins, Call, Mixing
+from mhc.backends.interface import OPS, Bins, Call, Mixing
 from mhc.diagnostics.qualify import Size, accuracy
 from tests import reference
 from tests.compare import assert_near
@@ -139,7 +139,7 @@ def test_an_input_off_a_boundary_is_copied_onto_one(device, monkeypatch):
 def test_the_doctors_layers_pass(device, name):
     with mhc.use_backend("triton"):
         accuracy.check(name, Size(torch.device(device), BF16, 5, 32))
-    assert set(mhc.backends.used().values()) == {"triton"}
+    assert {name for op, name in mhc.backends.used().items() if op in OPS} == {"triton"}
     assert ("quantized_mm" if "MoE" in name else "write_read") in mhc.backends.used()
 
 
