@@ -36,7 +36,7 @@ def small(call: Call) -> Call:
 def fault(backend: ModuleType, call: Call) -> str | None:
     """What is wrong with the back end on a small call of this variant, if anything."""
     try:
-        with getattr(backend, "on_trial", nullcontext)(call.device):
+        with getattr(backend, "on_trial", nullcontext)(call.device), torch.autocast(call.device.type, enabled=False):
             found = error(backend, trial(small(call)))
     except Exception as failure:  # A kernel can fail in any way; the caller reports it.
         return f"{type(failure).__name__}: {failure}"

@@ -107,6 +107,12 @@ def test_the_first_use_may_come_in_any_mode(new_process, context):
     assert set(used().values()) == {"cpu"}
 
 
+def test_a_kernel_that_is_first_used_under_autocast_is_kept(new_process, recwarn):
+    with torch.autocast("cpu", torch.bfloat16):
+        mhc.models.Transformer(dim=32, layers=1)(torch.zeros(torch.get_num_threads(), 9, dtype=torch.int64))
+    assert (used()["attention"], recwarn.list) == ("cpu", [])
+
+
 def test_doctor(quick_doctor, capsys):
     assert cli.main(["doctor"]) == 0
     printed = capsys.readouterr().out
