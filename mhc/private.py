@@ -50,7 +50,7 @@ def is_view(tensor: Tensor) -> bool:
 
 def int8_mm(left: Tensor, right: Tensor) -> Tensor:
     """int8 [M, K] times int8 [K, N], exactly, in int32."""
-    if hasattr(torch, "_int_mm"):
+    if hasattr(torch, "_int_mm") and len(right) > 1:  # With one term, it can misread the strides and write nothing.
         return torch._int_mm(left, right)
     return (left.double() @ right.double()).int()
 

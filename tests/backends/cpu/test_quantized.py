@@ -15,7 +15,7 @@ from tests.compare import forward_backward
 
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (277, 530), (2051, 150)])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (1, 4), (4, 1), (277, 530), (2051, 150)])
 def test_int8_equals_the_portable_path_bit_for_bit(monkeypatch, depth, columns, transposed, onednn):
     monkeypatch.setattr(quantized, "onednn_wins", lambda: onednn)
     counts, rows = torch.tensor([0, 25, 1, 0, 6], dtype=torch.int32), torch.randn(35, depth)
