@@ -112,7 +112,8 @@ class RankEstimate:
             per_token = (dim + hidden) * self.narrow + 12 * shape["num_experts"] + arrived * (self.layout.experts > 1)
         casts = 0.0
         if self.narrow != self.stored:  # Autocast's copies of the weights that were not gathered narrow.
-            matrices = [weight for weight in branch.parameters() if weight.ndim > 1]
+            uncopied = self.config["trainer"]["accelerator"] == "cpu" or shape["expert_quant"] != "none"
+            matrices = [w for w in branch.parameters() if w.ndim == 2 or (w.ndim > 2 and not uncopied)]  # or experts
             if self.layout.shard_ranks == 1:
                 casts = sum(self._held[weight] for weight in matrices)
             elif self.further == 1:
