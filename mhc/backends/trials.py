@@ -163,12 +163,18 @@ def _swiglu(call: Call, draw: _Inputs) -> Trial:
 
 def _grouped_mm(call: Call, draw: _Inputs) -> Trial:
     rows, grad = draw.data(call.tokens, call.dim), draw.data(call.tokens, call.out_dim)
-    layouts, counts = draw.matrices(call.dtype), draw.counts()
-    return lambda b: [
-        *(b.grouped_mm(rows, matrices, counts) for matrices in layouts),
-        *(b.grouped_mm(grad, matrices.mT, counts) for matrices in layouts),
-        b.grouped_mm_weight(grad, rows, counts),
-    ]
+    layouts, masters, counts = draw.matrices(call.dtype), draw.matrices(torch.float32), draw.counts()
+
+    def run(b: ModuleType) -> list[Tensor | None]:
+        casts = getattr(b, "CASTS_WEIGHTS", False)
+        weights = [*layouts, *(matrices if casts else matrices.to(call.dtype) for matrices in masters)]
+        return [
+            *(b.grouped_mm(rows, matrices, counts) for matrices in weights),
+            *(b.grouped_mm(grad, matrices.mT, counts) for matrices in weights),
+            b.grouped_mm_weight(grad, rows, counts, *[torch.float32] * casts).to(call.dtype),
+        ]
+
+    return run
 
 
 def _quantized_mm(call: Call, draw: _Inputs) -> Trial:

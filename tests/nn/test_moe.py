@@ -64,7 +64,8 @@ def test_autocast_rounds_the_experts_as_a_cast_would_and_keeps_no_copy(on_cpu):
         got = results(experts)
         kept = kept_bytes(lambda: experts(x, expert_idx, weights), experts.parameters())
     assert [part.dtype for part in got] == [torch.bfloat16, torch.float32, torch.float32]
-    torch.testing.assert_close([part.bfloat16() for part in got], want, rtol=0, atol=0)
+    assert torch.equal(got[0], want[0])
+    assert_near(got[1:], want[1:], 2**-8)
     assert kept < experts.down.nbytes / 4
 
 

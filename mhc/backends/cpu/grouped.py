@@ -9,6 +9,7 @@ from torch import Tensor
 from mhc.backends import portable
 from mhc.backends.cpu.loader import launch, library, threads_for
 from mhc.backends.cpu.memory import empty
+from mhc.backends.interface import cpu_has
 
 
 @functools.cache
@@ -18,7 +19,14 @@ def blas_is_slow() -> bool:
     return torch.backends.mkl.is_available() and info.exists() and "AuthenticAMD" in info.read_text()
 
 
+def pairs_bf16() -> bool:
+    """Ours rounds the weights on their way into cache, and so beats oneDNN on the same instruction, but not on AMX."""
+    return cpu_has("avx512_bf16") and not cpu_has("amx_bf16")
+
+
 def _ours(rows: Tensor, experts: int, width: int) -> bool:
+    if rows.dtype == torch.bfloat16:
+        return pairs_bf16()
     # Below a million multiplications an expert, the calls from Python cost more than any BLAS can win back.
     return rows.dtype == torch.float32 and (blas_is_slow() or rows.numel() * width < experts * 2**20)
 
@@ -26,21 +34,23 @@ def _ours(rows: Tensor, experts: int, width: int) -> bool:
 def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
     experts, depth, columns = matrices.shape
     out = empty(rows, len(rows), columns)
-    if not _ours(rows, experts, columns):
+    if not _ours(rows, experts, columns) or depth * rows.element_size() % 4:
         return portable.grouped_mm(rows, matrices, counts, out)
     transposed = not matrices.is_contiguous()
     stored = matrices.mT.contiguous() if transposed else matrices
     sizes = max(map(threads_for, (stored, rows))), experts, len(rows), depth, columns, transposed
-    launch(library("grouped").grouped_mm, *sizes, rows, stored, counts, out)
+    if rows.data_ptr() % 4:  # bf16 is read in pairs.
+        rows = rows.clone()
+    launch(library("grouped").grouped_mm, *sizes, rows.dtype, stored.dtype, rows, stored, counts, out)
     return out
 
 
 def grouped_mm_weight(left: Tensor, right: Tensor, counts: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     out = empty(left, len(counts), left.shape[1], right.shape[1], dtype=dtype)
-    if not _ours(left, len(counts), right.shape[1]):
+    if not _ours(left, len(counts), right.shape[1]) or out.dtype != torch.float32:
         return portable.grouped_mm_weight(left, right, counts, out)
     threads = max(map(threads_for, (left, out)))
-    launch(library("grouped").grouped_mm_weight, threads, *out.shape, left, right, counts, out)
+    launch(library("grouped").grouped_mm_weight, threads, *out.shape, left.dtype, left, right, counts, out)
     return out
 
 

@@ -126,6 +126,7 @@ def test_linear_has_every_derivative():
 @pytest.mark.parametrize("fast", [False, True])
 def test_bf16_matmuls_run_in_bf16_where_the_cpu_has_the_instructions(monkeypatch, fast):
     monkeypatch.setattr(interface, "_FAST_BF16", fast)
+    monkeypatch.setattr(grouped, "pairs_bf16", lambda: False)  # As with AMX.
     moe, x, seen = mhc.MoE(16, 8, 4, 2), torch.randn(9, 16), set()
     want = forward_backward(moe, x, parameters=moe.parameters())
     with patch.object(torch, "mm", lambda a, b, out: seen.add(a.dtype) or out.copy_(a @ b)), torch.autocast("cpu"):

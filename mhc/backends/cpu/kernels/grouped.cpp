@@ -13,6 +13,7 @@ class Multiplier {
       : panels(smaller(deepest, DEPTH) * smaller(padded(columns), WIDE)), strips(smaller(deepest, DEPTH) * STRIPS) {}
 
   // out [rows, columns] = a [rows, depth] times b [depth, columns]. No result depends on how rows are divided.
+  template <bool PAIRED = false>
   void multiply(Matrix a, Matrix b, int64_t rows, int64_t depth, int64_t columns, float* out, int64_t stride,
                 bool add = false) {
     for (int64_t row = 0; depth == 0 && !add && row < rows; row++) memset(out + row * stride, 0, columns * sizeof(float));
@@ -29,48 +30,98 @@ class Multiplier {
             strip = {strips + row % STRIPS * deep, 1, TALL};
           }
           for (int64_t c = 0; c < wide; c += PAIR)
-            any_tile(strip, panels + c * deep, smaller(TALL, rows - row), deep, smaller(PAIR, wide - c),
-                     out + row * stride + column + c, stride, add || k > 0);
+            any_tile<PAIRED>(strip, panels + c * deep, smaller(TALL, rows - row), deep, smaller(PAIR, wide - c),
+                             out + row * stride + column + c, stride, add || k > 0);
         }
       }
     }
   }
 };
 
+// Rows `first` to `first + count` in bf16, each two joined into one of pairs: [count / 2, padded(width)].
+static Matrix pair_rows(const Rows& rows, int64_t first, int64_t count, int64_t width, float* pairs) {
+  const int64_t stride = padded(width);
+  for (int64_t row = 0; row < count; row += 2) {
+    const bool both = row + 1 < count;
+    const float* two = rows.read(first + row, both ? 2 : 1);
+    for (int64_t d = 0; d < stride; d += LANES) {
+      const uvec high = both ? (uvec)to_bf16(load(two + stride + d)) << 16 : uvec{};
+      store(pairs + row / 2 * stride + d, (vec)((uvec)to_bf16(load(two + d)) | high));
+    }
+  }
+  return {pairs, stride, 1};
+}
+
+// The same rows in bf16, in which neighbours are the pairs: [count, padded(width) / 2].
+static Matrix pair_columns(const Rows& rows, int64_t first, int64_t count, int64_t width, float* pairs) {
+  const int64_t stride = padded(width);
+  for (int64_t row = 0; row < count; row++) {
+    const float* values = rows.read(first + row, 1);
+    for (int64_t d = 0; d < stride; d += LANES) store_halves((uint16_t*)pairs + row * stride + d, load(values + d), BF16, LANES);
+  }
+  return {pairs, stride / 2, 1};
+}
+
 // Each expert's rows [count, depth] times its matrix [depth, columns], which may be stored transposed.
+// All is fp32, or else the rows and the result are bf16, `depth` is even, and the matrices are rounded to bf16.
 extern "C" void grouped_mm(int64_t threads, int64_t experts, int64_t total, int64_t depth, int64_t columns,
-                           int64_t transposed, const float* rows, const float* matrices, const int32_t* counts,
-                           float* out) {
+                           int64_t transposed, Dtype dtype, Dtype matrix_dtype, const void* rows, const void* matrices,
+                           const int32_t* counts, void* out) {
+  constexpr int MOST = 384;  // bf16 rows whose fp32 sums are held at a time
+  const int64_t height = transposed ? columns : depth, width = transposed ? depth : columns, item = item_size(dtype);
   int64_t kept = 0;
   for (int64_t e = 0; e < experts; e++) kept += counts[e];
-  memset(out + kept * columns, 0, (total - kept) * columns * sizeof(float));
+  memset((char*)out + kept * columns * item, 0, (total - kept) * columns * item);
   in_parts(threads, kept, [&](int64_t, int64_t begin, int64_t end) {
     Multiplier multiplier(depth, columns);
+    const Rows stored(matrices, matrix_dtype, width, 2), results(out, dtype, columns, dtype == FP32 ? 0 : smaller(MOST, end - begin));
+    const Buffer<float> pairs(dtype == FP32 ? 0 : height * padded(width) / 2);
     for (int64_t e = 0, first = 0; e < experts; first += counts[e++]) {
-      const int64_t count = smaller(first + counts[e], end) - begin;
-      if (count <= 0) continue;
-      const Matrix matrix = {matrices + e * depth * columns, transposed ? 1 : columns, transposed ? depth : 1};
-      multiplier.multiply({rows + begin * depth, depth, 1}, matrix, count, depth, columns, out + begin * columns, columns);
-      begin += count;
+      const int64_t stop = smaller(first + counts[e], end);
+      if (stop <= begin) continue;
+      Matrix matrix = dtype == FP32 ? Matrix{(const float*)matrices + e * height * width, width, 1}
+                                    : (transposed ? pair_columns : pair_rows)(stored, e * height, height, width, pairs);
+      if (transposed) matrix = matrix.transposed();
+      if (dtype == FP32)
+        multiplier.multiply({(const float*)rows + begin * depth, depth, 1}, matrix, stop - begin, depth, columns,
+                            (float*)out + begin * columns, columns);
+      for (int64_t top = begin; dtype != FP32 && top < stop; top += MOST) {
+        const int64_t count = smaller(MOST, stop - top);
+        multiplier.multiply<true>({(const float*)rows + top * depth / 2, depth / 2, 1}, matrix, count, depth / 2, columns,
+                                  results.start(top), padded(columns));
+        results.finish(top, count);
+      }
+      begin = stop;
     }
   });
 }
 
-// For each expert, its rows of left [count, height], transposed, times its rows of right [count, columns].
-extern "C" void grouped_mm_weight(int64_t threads, int64_t experts, int64_t height, int64_t columns, const float* left,
-                                  const float* right, const int32_t* counts, float* out) {
+// For each expert, its rows of left [count, height], transposed, times its rows of right [count, columns], in fp32.
+extern "C" void grouped_mm_weight(int64_t threads, int64_t experts, int64_t height, int64_t columns, Dtype dtype,
+                                  const void* left, const void* right, const int32_t* counts, float* out) {
   // A row of an expert's result costs its count, and a little for being written. Threads get equal costs.
   constexpr int WRITING = 8;
   int64_t cost = 0;
   for (int64_t e = 0; e < experts; e++) cost += height * (counts[e] + WRITING);
   in_parts(threads, cost, [&](int64_t, int64_t begin, int64_t end) {
     Multiplier multiplier(DEPTH, columns);
+    const Rows lefts(left, dtype, height, 2), rights(right, dtype, columns, 2);
+    const int64_t paired = dtype == FP32 ? 0 : DEPTH;
+    const Buffer<float> left_pairs(paired * padded(height)), right_pairs(paired * padded(columns));
     for (int64_t e = 0, first = 0; e < experts; first += counts[e++]) {
       const int64_t each = counts[e] + WRITING, before = height * (first + e * WRITING);
       auto row_at = [&](int64_t spent) { return spent < before ? 0 : smaller((spent - before) / each, height); };
-      const int64_t top = row_at(begin);
-      multiplier.multiply({left + first * height + top, 1, height}, {right + first * columns, columns, 1},
-                          row_at(end) - top, counts[e], columns, out + (e * height + top) * columns, columns);
+      const int64_t top = row_at(begin), tall = row_at(end) - top;
+      float* result = out + (e * height + top) * columns;
+      if (!paired || !counts[e])
+        multiplier.multiply({(const float*)left + first * height + top, 1, height}, {(const float*)right + first * columns, columns, 1},
+                            tall, counts[e], columns, result, columns);
+      for (int64_t done = 0; paired && tall && done < counts[e]; done += 2 * paired) {
+        const int64_t count = smaller(2 * paired, counts[e] - done);
+        multiplier.multiply<true>(pair_rows(lefts, first + done, count, height, left_pairs).transposed().from(top, 0),
+                                  pair_rows(rights, first + done, count, columns, right_pairs), tall, (count + 1) / 2, columns,
+                                  result, columns, done > 0);
+      }
     }
   });
 }

@@ -46,8 +46,19 @@ static void pack(Matrix m, int64_t depth, int64_t columns, float* __restrict pan
     for (int64_t k = 0; k < depth; k++) panels[whole * depth + k * PANEL + c - whole] = *m.from(k, c).data;
 }
 
+// With PAIRED, each 32-bit number holds two bf16 terms of the summed axis.
+template <bool PAIRED>
+INLINE vec multiply_add(vec sums, vec a, vec b) {
+  if (!PAIRED) return sums + a * b;
+#if LANES == 16 && defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+#else
+  return sums + (vec)((uvec)a << 16) * (vec)((uvec)b << 16) + (vec)((uvec)a >> 16 << 16) * (vec)((uvec)b >> 16 << 16);
+#endif
+}
+
 // out [ROWS, PAIR] = (or +=) a [ROWS, depth] times a panel.
-template <int ROWS>
+template <int ROWS, bool PAIRED>
 static void tile(Matrix a, const float* panel, int64_t depth, float* out, int64_t stride, bool add) {
   vec sums[ROWS][2] = {};
 #pragma GCC unroll 12
@@ -56,8 +67,11 @@ static void tile(Matrix a, const float* panel, int64_t depth, float* out, int64_
     vec low = load(panel), high = load(panel + LANES);
 #pragma GCC unroll 12
     for (int i = 0; i < ROWS; i++) {
-      sums[i][0] += a.data[i * a.row_stride] * low;
-      sums[i][1] += a.data[i * a.row_stride] * high;
+      int32_t bits;  // Not through arithmetic, which could change a pair that looks like a NaN or a denormal.
+      memcpy(&bits, a.data + i * a.row_stride, sizeof bits);
+      const vec factor = (vec)(bits + ivec{});
+      sums[i][0] = multiply_add<PAIRED>(sums[i][0], factor, low);
+      sums[i][1] = multiply_add<PAIRED>(sums[i][1], factor, high);
     }
   }
 #pragma GCC unroll 12
@@ -66,11 +80,12 @@ static void tile(Matrix a, const float* panel, int64_t depth, float* out, int64_
 }
 
 // The same for up to TALL rows and PAIR columns.
+template <bool PAIRED = false>
 static void any_tile(Matrix a, const float* panel, int64_t rows, int64_t depth, int64_t columns, float* out,
                      int64_t stride, bool add) {
   if (columns < PAIR) {
     float whole[TALL * PAIR];
-    any_tile(a, panel, rows, depth, PAIR, whole, PAIR, false);
+    any_tile<PAIRED>(a, panel, rows, depth, PAIR, whole, PAIR, false);
     for (int64_t i = 0; i < rows; i++, out += stride) {
       if (columns >= LANES) store(out, load(whole + i * PAIR) + (add ? load(out) : vec{}));
       for (int64_t c = columns / LANES * LANES; c < columns; c++) out[c] = whole[i * PAIR + c] + (add ? out[c] : 0);
@@ -79,7 +94,7 @@ static void any_tile(Matrix a, const float* panel, int64_t rows, int64_t depth, 
   }
   for (int64_t done = 0, step; done < rows; done += step) {
     step = rows == TALL ? TALL : rows - done >= 3 ? 3 : 1;
-    auto multiply = step == TALL ? tile<TALL> : step == 3 ? tile<3> : tile<1>;
+    auto multiply = step == TALL ? tile<TALL, PAIRED> : step == 3 ? tile<3, PAIRED> : tile<1, PAIRED>;
     multiply(a.from(done, 0), panel, depth, out + done * stride, stride, add);
   }
 }
