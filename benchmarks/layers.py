@@ -31,9 +31,10 @@ class Bench:
     dtype: torch.dtype
     tokens: int
     turns: int
+    seconds: float = 0
 
     def time(self, arms: dict[str, Work]) -> dict[str, float]:
-        return best_seconds(arms, self.device, self.turns)
+        return best_seconds(arms, self.device, self.turns, self.seconds)
 
     def randn(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)
@@ -231,4 +232,5 @@ def growth(bench: Bench) -> Iterator[Figure]:
     }
     for name, make in makers.items():
         sizes = {f"{tokens:,} tokens": make(tokens) for tokens in (1, 16, 10 * bench.tokens)}
-        yield Figure(f"growth of {name}", bench.time({"ours": make(bench.tokens)} | sizes))
+        arms = {"ours": make(bench.tokens)} | sizes
+        yield Figure(f"growth of {name}", best_seconds(arms, bench.device, bench.turns))

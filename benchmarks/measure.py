@@ -11,11 +11,14 @@ import mhc
 Work = Callable[[], object]
 
 
-def best_seconds(arms: dict[str, Work], device: torch.device, turns: int = 11) -> dict[str, float]:
-    """Each arm's best time. They take turns, after two to warm up, so that a slow spell hits all alike."""
+def best_seconds(arms: dict[str, Work], device: torch.device, turns: int = 11, seconds: float = 0) -> dict[str, float]:
+    """Each arm's best time. They take turns, after two to warm up, so that a slow spell hits all alike.
+
+    Short work gets more turns, until they add up to `seconds`: a few of them could all fall within one such spell.
+    """
     synchronize = torch.get_device_module(device).synchronize
     times: dict[str, list[float]] = {name: [] for name in arms}
-    for _ in range(2 + turns):
+    while any(len(each) < 2 + turns for each in times.values()) or sum(sum(t[2:]) for t in times.values()) < seconds:
         for name, work in arms.items():
             synchronize()
             start = time.perf_counter()

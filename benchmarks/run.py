@@ -72,6 +72,7 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--turns", type=int, default=11)
+    parser.add_argument("--seconds", type=float, default=10, help="the least time that a figure's turns add up to")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--chart", type=Path, default="runs/speed.png")
@@ -86,7 +87,7 @@ def main() -> None:
     torch.manual_seed(0)
     dtype = torch.float32 if args.device.type == "cpu" else torch.bfloat16
     title = f"{hardware(args.device)}, {args.tokens:,} tokens, {str(dtype).removeprefix('torch.')}"
-    bench, figures = layers.Bench(args.device, dtype, args.tokens, args.turns), defaultdict(list)
+    bench, figures = layers.Bench(args.device, dtype, args.tokens, args.turns, args.seconds), defaultdict(list)
     bandwidth = flop_rate = 0.0
     for run in range(args.runs):
         for part in filter(TIMINGS.__contains__, parts):
