@@ -22,7 +22,7 @@ from mhc.nn import (
     update_balance,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "HyperConnection",
