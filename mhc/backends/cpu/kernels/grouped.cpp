@@ -23,15 +23,24 @@ class Multiplier {
       for (int64_t k = 0; k < depth; k += step) {
         const int64_t deep = smaller(step, depth - k), wide = smaller(WIDE, columns - column);
         pack<PAIR>(b.from(k, column), deep, wide, panels);
+        const int64_t tiles = padded(wide) / PAIR;
+        Lookahead ahead = {};
         for (int64_t row = 0; row < rows; row += TALL) {
           Matrix strip = a.from(row, k);
-          if (a.column_stride != 1) {
-            if (row % STRIPS == 0) pack<TALL>(strip.transposed(), deep, smaller(STRIPS, rows - row), strips);
+          if (a.column_stride == 1) {
+            ahead = {strip.from(TALL, 0).data, TALL, 4 * deep, 4 * a.row_stride, tiles};
+          } else {
+            if (row % STRIPS == 0) {
+              pack<TALL>(strip.transposed(), deep, smaller(STRIPS, rows - row), strips);
+              ahead = {strip.from(STRIPS, 0).data, deep, 4 * STRIPS, 4 * a.column_stride, STRIPS / TALL * tiles};
+            }
             strip = {strips + row % STRIPS * deep, 1, TALL};
           }
-          for (int64_t c = 0; c < wide; c += PAIR)
+          for (int64_t c = 0; c < wide; c += PAIR) {
+            ahead.fetch();
             any_tile<PAIRED>(strip, panels + c * deep, smaller(TALL, rows - row), deep, smaller(PAIR, wide - c),
                              out + row * stride + column + c, stride, add || k > 0);
+          }
         }
       }
     }

@@ -46,6 +46,18 @@ static void pack(Matrix m, int64_t depth, int64_t columns, float* __restrict pan
     for (int64_t k = 0; k < depth; k++) panels[whole * depth + k * PANEL + c - whole] = *m.from(k, c).data;
 }
 
+// Memory that is needed after the next few tiles: `runs` stretches of `bytes`, `stride` bytes apart. Each tile fetches a share.
+struct Lookahead {
+  const void* next;
+  int64_t runs, bytes, stride, tiles;
+
+  void fetch() {
+    for (int64_t share = (runs + tiles - 1) / tiles; share > 0; share--, runs--, next = (const char*)next + stride)
+      fetch_lines((const char*)next, round_up(bytes, 64) / 64);
+    tiles -= tiles > 1;
+  }
+};
+
 // With PAIRED, each 32-bit number holds two bf16 terms of the summed axis.
 template <bool PAIRED>
 INLINE vec multiply_add(vec sums, vec a, vec b) {
@@ -59,10 +71,12 @@ INLINE vec multiply_add(vec sums, vec a, vec b) {
 
 // out [ROWS, PAIR] = (or +=) a [ROWS, depth] times a panel.
 template <int ROWS, bool PAIRED>
-static void tile(Matrix a, const float* panel, int64_t depth, float* out, int64_t stride, bool add) {
+__attribute__((noinline)) static void tile(Matrix a, const float* panel, int64_t depth, float* out, int64_t stride,
+                                           bool add) {
   vec sums[ROWS][2] = {};
 #pragma GCC unroll 12
   for (int i = 0; i < ROWS; i++) __builtin_prefetch(out + i * stride, 1);
+#pragma GCC unroll 4
   for (int64_t k = 0; k < depth; k++, panel += PAIR, a.data += a.column_stride) {
     vec low = load(panel), high = load(panel + LANES);
 #pragma GCC unroll 12
@@ -92,9 +106,9 @@ static void any_tile(Matrix a, const float* panel, int64_t rows, int64_t depth, 
     }
     return;
   }
-  for (int64_t done = 0, step; done < rows; done += step) {
-    step = rows == TALL ? TALL : rows - done >= 3 ? 3 : 1;
-    auto multiply = step == TALL ? tile<TALL, PAIRED> : step == 3 ? tile<3, PAIRED> : tile<1, PAIRED>;
-    multiply(a.from(done, 0), panel, depth, out + done * stride, stride, add);
-  }
+  if (rows == TALL) return tile<TALL, PAIRED>(a, panel, depth, out, stride, add);
+  // Up to four rows take the time of one, as each sum waits for its last step.
+  static constexpr decltype(&tile<1, PAIRED>) SHORT[] = {tile<1, PAIRED>, tile<2, PAIRED>, tile<3, PAIRED>, tile<4, PAIRED>};
+  for (int64_t done = 0; done < rows; done += 4)
+    SHORT[smaller(rows - done, 4) - 1](a.from(done, 0), panel, depth, out + done * stride, stride, add);
 }

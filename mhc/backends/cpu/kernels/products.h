@@ -47,7 +47,9 @@ INLINE void dots(const float* left, const float* const* right, float* out, int64
   }
 }
 
-// Products over the streams work on TILE tokens at a time.
+// The read takes this many tokens at a time: few enough to stay in cache, enough to reuse the weight.
+constexpr int BLOCK = LANES == 16 ? 16 : 8;
+// Products over the streams work on TILE of them at a time.
 constexpr int TILE = 4;
 
 // TERMS consecutive numbers, over and over.
@@ -100,8 +102,18 @@ __attribute__((noinline)) static void add_projection(float* c, const float* x, i
   }
 }
 
-// c [rows, length] += g [tokens, rows], transposed, times x [tokens, length]. `rows` is a multiple of TALL.
+// PAIR columns of `rows` rows, side by side. Rows a power of two apart would evict each other before their next use.
+INLINE void copy_strip(float* __restrict strip, const float* from, int64_t rows, int64_t stride) {
+  for (int64_t row = 0; row < rows; row++)
+    UNROLL for (int v = 0; v < 2; v++) store(strip + row * PAIR + v * LANES, load(from + row * stride + v * LANES));
+}
+
+// c [length / PAIR, rows, PAIR] += g [tokens, rows], transposed, times x [tokens, length]. `rows` is a multiple of TALL.
 __attribute__((noinline)) static void add_outer_products(float* c, const float* g, const float* x, int64_t tokens,
                                                          int64_t rows, int64_t length, Upcoming next) {
-  for (int64_t d = 0; d < length; d += PAIR) add_columns<1, TALL, 2>(c + d, {g, 1, rows}, x + d, rows, tokens, length, next);
+  alignas(64) float strip[BLOCK * PAIR];
+  for (int64_t d = 0; d < length; d += PAIR) {
+    copy_strip(strip, x + d, tokens, length);
+    add_columns<1, TALL, 2>(c + d * rows, {g, 1, rows}, strip, rows, tokens, PAIR, next);
+  }
 }

@@ -1,9 +1,7 @@
 // The connection and Sinkhorn, for STREAMS streams. Shapes and formulas are those of the portable back end.
 #include "writing.h"
 
-// The read takes this many tokens at a time: few enough to stay in cache, enough to reuse the weight.
-constexpr int BLOCK = 16;
-// It takes the weight in pieces of this depth, which fit in the first-level cache.
+// The read takes the weight in pieces of this depth, which fit in the first-level cache.
 constexpr int DEPTH = 128;
 
 extern "C" void sinkhorn(int64_t threads, int64_t tokens, int64_t iters, float eps, const float* logits,
@@ -98,7 +96,9 @@ struct Factors {
 // dx for TILE tokens: that sum, plus dproduct times the weight, which comes as [length / PAIR, rows, PAIR].
 static void streams_gradient(float* dx, const float* x, const float* dh, const float* dmixed, const Factors* factors,
                              Matrix dproduct, const float* panels, int64_t rows, int64_t width, Upcoming next) {
+  alignas(64) float strip[TILE * N * PAIR];
   for (int64_t d = 0; d < width; d += PAIR) {
+    copy_strip(strip, dmixed + d, TILE * N, width);
     for (int i = 0; i < N; i++, panels += rows * PAIR) {
       vec sums[TILE][2] = {};
       accumulate(sums, dproduct, panels, PAIR, rows, next);
@@ -108,7 +108,7 @@ static void streams_gradient(float* dx, const float* x, const float* dh, const f
         sums[t][v] += factors[t].norm * load(x + (t * N + i) * width + at);
       }
       for (int j = 0; j < N; j++) UNROLL for (int t = 0; t < TILE; t++) UNROLL for (int v = 0; v < 2; v++)
-        sums[t][v] += factors[t].res[i * N + j] * load(dmixed + (t * N + j) * width + d + v * LANES);
+        sums[t][v] += factors[t].res[i * N + j] * load(strip + (t * N + j) * PAIR + v * LANES);
       UNROLL for (int t = 0; t < TILE; t++) UNROLL for (int v = 0; v < 2; v++)
         store(dx + (t * N + i) * width + d + v * LANES, sums[t][v]);
     }
@@ -204,12 +204,13 @@ extern "C" void write_read_backward(int64_t threads, int64_t tokens, int64_t dim
     }
   });
 
-  for (int64_t row = 0; row < rows * N; row++) {
-    float* total = weight_sums + row * width;
-    for (int64_t part = 1; part < parts; part++)
-      for (int64_t d = 0; d < width; d += LANES) store(total + d, load(total + d) + load(total + part * columns * length + d));
-    memcpy(dweight + row * dim, total, dim * sizeof(float));
-  }
+  for (int64_t part = 1; part < parts; part++)
+    for (int64_t at = 0; at < columns * length; at += LANES)
+      store(weight_sums + at, load(weight_sums + at) + load(weight_sums + part * columns * length + at));
+  for (int64_t r = 0; r < rows; r++)
+    for (int64_t i = 0; i < N; i++)
+      for (int64_t d = 0; d < dim; d += PAIR)
+        memcpy(dweight + (r * N + i) * dim + d, weight_sums + (i * width + d) * columns + r * PAIR, 4 * smaller(PAIR, dim - d));
   memset(dscale, 0, (Mixing::part(rows - 1) + 1) * sizeof(float));
   for (int64_t r = 0; r < rows; r++) {
     dbias[r] = 0;
