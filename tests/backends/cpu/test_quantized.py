@@ -67,6 +67,17 @@ def test_weights_are_quantised_once_a_step_and_never_stale(edit, autocast):
     assert all(map(torch.equal, after, run("cpu")))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_change_to_any_one_value_is_noticed(dtype):
+    weight = torch.randn(3, 11, 13).to(dtype)
+    kept = cpu.quantize_weight(weight, "int8")[0]
+    for value in weight.data.view(-1):
+        assert cpu.quantize_weight(weight, "int8")[0] is kept
+        value.neg_()
+        stale, kept = kept, cpu.quantize_weight(weight, "int8")[0]
+        assert kept is not stale
+
+
 def test_the_codes_go_with_their_weight():
     weight = torch.randn(2, 8, 8)
     gc.collect()

@@ -77,16 +77,17 @@ extern "C" void fingerprint(int64_t threads, int64_t size, const void* data, int
   constexpr int64_t STEP = 4 * sizeof(uvec);
   in_parts(threads, round_up(size, STEP) / STEP, [&](int64_t part, int64_t begin, int64_t end) {
     uvec states[4] = {};
-    auto stir = [&](const char* from) {
+    auto stir = [&](const float* from, int64_t apart) {
       UNROLL for (int i = 0; i < 4; i++) {
-        const uvec mixed = (states[i] ^ (uvec)load((const float*)from + i * LANES)) * 0x9e3779b1u + 1;
+        const uvec mixed = (states[i] ^ (uvec)load(from + i * apart)) * 0x9e3779b1u + 1;
         states[i] = mixed ^ mixed >> 15;
       }
     };
-    for (int64_t at = begin; at < smaller(end, size / STEP); at++) stir((const char*)data + at * STEP);
+    // Each state reads its own quarter, since memory serves four streams faster than one.
+    for (int64_t at = begin; at < smaller(end, size / STEP); at++) stir((const float*)data + at * LANES, size / STEP * LANES);
     alignas(4) char tail[STEP] = {};
     if (end * STEP > size) memcpy(tail, (const char*)data + size / STEP * STEP, size % STEP);
-    stir(tail);
+    stir((const float*)tail, LANES);
     memcpy(prints + part * 64, states, sizeof states);
   });
 }
