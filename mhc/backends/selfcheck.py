@@ -17,7 +17,6 @@ __all__ = ["distance", "error", "fault", "small", "tolerance", "trial", "variant
 
 
 @functools.lru_cache(maxsize=1024)
-@functools.lru_cache(1024)
 def variant(call: Call) -> Call:
     """The call without the sizes that no kernel is built for: its tokens, its capacity and a matmul's experts.
 

@@ -47,7 +47,7 @@ INLINE void dots(const float* left, const float* const* right, float* out, int64
   }
 }
 
-// The read takes this many tokens at a time: few enough to stay in cache, enough to reuse the weight.
+// The read and its backward take this many tokens at a time: few enough to stay in cache, enough to reuse the weight.
 constexpr int BLOCK = LANES == 16 ? 16 : 8;
 // Products over the streams work on TILE of them at a time.
 constexpr int TILE = 4;
@@ -108,7 +108,8 @@ INLINE void copy_strip(float* __restrict strip, const float* from, int64_t rows,
     UNROLL for (int v = 0; v < 2; v++) store(strip + row * PAIR + v * LANES, load(from + row * stride + v * LANES));
 }
 
-// c [length / PAIR, rows, PAIR] += g [tokens, rows], transposed, times x [tokens, length]. `rows` is a multiple of TALL.
+// c [length / PAIR, rows, PAIR] += g [tokens, rows], transposed, times x [tokens, length]. `rows` is a multiple of TALL,
+// and `tokens` at most BLOCK.
 __attribute__((noinline)) static void add_outer_products(float* c, const float* g, const float* x, int64_t tokens,
                                                          int64_t rows, int64_t length, Upcoming next) {
   alignas(64) float strip[BLOCK * PAIR];

@@ -72,7 +72,8 @@ struct Int8 {
 // PAIR and TERMS, for whoever allocates the panels.
 extern "C" void panel_shape(Quant quant, int32_t* shape) { shape[0] = PAIR, shape[1] = quant == INT8 ? Int8::TERMS : 1; }
 
-// For each thread's part of the memory, 4 * 16 numbers that change when it does.
+// A hash of the memory: 4 * LANES numbers for each thread, in its own 64 of `prints`. A change to one value always shows,
+// and a change to several all but always.
 extern "C" void fingerprint(int64_t threads, int64_t size, const void* data, int32_t* prints) {
   constexpr int64_t STEP = 4 * sizeof(uvec);
   in_parts(threads, round_up(size, STEP) / STEP, [&](int64_t part, int64_t begin, int64_t end) {
