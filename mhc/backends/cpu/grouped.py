@@ -34,7 +34,8 @@ def _ours(rows: Tensor, experts: int, width: int) -> bool:
 def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
     experts, depth, columns = matrices.shape
     out = empty(rows, len(rows), columns)
-    if not _ours(rows, experts, columns) or depth * rows.element_size() % 4:
+    widens = matrices.element_size() < rows.element_size()  # The kernel only narrows.
+    if not _ours(rows, experts, columns) or widens or depth * rows.element_size() % 4:
         return portable.grouped_mm(rows, matrices, counts, out)
     transposed = not matrices.is_contiguous()
     stored = matrices.mT.contiguous() if transposed else matrices

@@ -102,3 +102,10 @@ def test_products_across_the_edges_of_blocks(monkeypatch, threads, own_kernel):
 
     got = forward_backward(lambda *inputs: ops.grouped_linear(*inputs, counts), rows, weight)
     assert_near(got, forward_backward(formula, rows.double(), weight.double()), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_fp32_rows_take_narrower_matrices(dtype):
+    rows, matrices = torch.randn(5, 8), torch.randn(1, 8, 6).to(dtype)
+    got = cpu.grouped_mm(rows, matrices, torch.tensor([5], dtype=torch.int32))
+    assert_near(got, rows.double() @ matrices[0].double(), 1e-6)
