@@ -5,7 +5,7 @@ may let them reach another row or a weight's gradient, and their own results are
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -44,7 +44,12 @@ def groups(counts: Tensor) -> Iterator[slice]:
     return itertools.starmap(slice, itertools.pairwise(ends))
 
 
-def _product(a: Tensor, b: Tensor, out: Tensor) -> None:
+def _by_expert(rows: Tensor, sizes: list[int], axis: int = 0) -> Sequence[Tensor]:
+    """Each expert's rows. One split costs a fraction of a slice for each."""
+    return rows.split_with_sizes([*sizes, rows.shape[axis] - sum(sizes)], axis)[:-1]
+
+
+def _cast_product(a: Tensor, b: Tensor, *, out: Tensor) -> None:
     """In a's dtype. One expert's matrix is cast while it is in cache, which is far cheaper than casting all first."""
     b = b.to(a.dtype)
     if matmul_dtype(a.device, a.dtype) != a.dtype:
@@ -55,21 +60,28 @@ def _product(a: Tensor, b: Tensor, out: Tensor) -> None:
         torch.mm(a, b, out=out)
 
 
+def _product_for(a: Tensor, b: Tensor, out: Tensor) -> Callable[..., object]:
+    return torch.mm if a.dtype == b.dtype == out.dtype == matmul_dtype(a.device, a.dtype) else _cast_product
+
+
 def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor, out: Tensor | None = None) -> Tensor:
     """Each row [R, K] times its expert's matrix [E, K, N] -> [R, N]. `matrices` may be a transposed view."""
     out = rows.new_empty(rows.shape[0], matrices.shape[2]) if out is None else out
-    end = 0
-    for matrix, group in zip(matrices, groups(counts), strict=True):
-        if group.stop > group.start:
-            _product(rows[group], matrix, out[group])
-        end = group.stop
-    out[end:] = 0
+    sizes, product = counts.tolist(), _product_for(rows, matrices, out)
+    for size, part, matrix, result in zip(
+        sizes, _by_expert(rows, sizes), matrices, _by_expert(out, sizes), strict=True
+    ):
+        if size:
+            product(part, matrix, out=result)
+    if sum(sizes) < out.shape[0]:
+        out[sum(sizes) :] = 0
     return out
 
 
 def grouped_mm_weight(left: Tensor, right: Tensor, counts: Tensor, out: Tensor | None = None) -> Tensor:
     """For each expert, `left.T @ right` over its rows: [R, N], [R, K] -> [E, N, K]; zeros if it has none."""
     out = left.new_empty(counts.shape[0], left.shape[1], right.shape[1]) if out is None else out
-    for matrix, group in zip(out, groups(counts), strict=True):
-        _product(left[group].T, right[group], matrix)
+    sizes, product = counts.tolist(), _product_for(left, right, out)
+    for a, b, matrix in zip(_by_expert(left.T, sizes, 1), _by_expert(right, sizes), out, strict=True):
+        product(a, b, out=matrix)
     return out
