@@ -55,6 +55,7 @@ def test_weights_are_quantised_once_a_step_and_never_stale(edit, autocast):
         with mhc.use_backend(backend), torch.autocast("cpu", enabled=autocast):
             return forward_backward(moe, x)
 
+    quantized.onednn_wins()  # Its first call quantises a matrix of its own.
     with patch.object(quantized, "_panels", wraps=quantized._panels) as quantising:
         before, _ = run("cpu"), run("cpu")
         assert quantising.call_count == 4  # Two weights, each way round.
