@@ -13,11 +13,12 @@ from tqdm import tqdm
 
 from mhc.data import memo
 from mhc.data.cache import Block, Corpus, cached
+from mhc.data.compression import COMPRESSED_SUFFIXES, Progress, unpacked
 from mhc.data.pieces import tokenize
 from mhc.data.pretokenized import id_blocks, mapped
-from mhc.data.reading import COMPRESSED_SUFFIXES, Progress, codec_name, read_text, unpacked
 from mhc.data.records import json_texts, parquet_texts, table_texts
 from mhc.data.sources import Source, find_files, without
+from mhc.data.text import codec_name, read_text
 from mhc.data.tokenizer import Tokenizer
 from mhc.errors import UsageError
 

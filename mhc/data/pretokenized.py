@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from mhc.data.cache import Block, Corpus
+from mhc.data.compression import Progress, read_blocks
 from mhc.data.memo import remembered
-from mhc.data.reading import Progress, read_blocks
 from mhc.data.shards import Shard, ShardedTokens
 from mhc.errors import UsageError
 
@@ -30,7 +30,7 @@ def mapped(files: list[Path], tracked: Iterable[tuple[Path, Progress]], vocab_si
         sha256, layouts = hashlib.sha256(), []
         for file, advance in tracked:
             dtype, count = "<u2", 0
-            for ids in _read_ids(file, vocab_size, advance):
+            for ids in read_ids(file, vocab_size, advance):
                 sha256.update(ids.astype("<u4", copy=False).data)
                 dtype, count = ids.dtype.str, count + len(ids)
             layouts.append((dtype, file.stat().st_size - count * np.dtype(dtype).itemsize, count))
@@ -46,11 +46,11 @@ def mapped(files: list[Path], tracked: Iterable[tuple[Path, Progress]], vocab_si
 def id_blocks(tracked: Iterable[tuple[Path, Progress]], vocab_size: int) -> Iterator[Block]:
     """Shards are cut in mid-document and hold their own end tokens, so nothing goes between them."""
     for file, advance in tracked:
-        for index, ids in enumerate(_read_ids(file, vocab_size, advance)):
+        for index, ids in enumerate(read_ids(file, vocab_size, advance)):
             yield ids, int(index == 0)
 
 
-def _read_ids(path: Path, vocab_size: int, progress: Progress) -> Iterator[np.ndarray]:
+def read_ids(path: Path, vocab_size: int, progress: Progress) -> Iterator[np.ndarray]:
     """The ids in non-empty blocks, each checked to lie below `vocab_size`."""
     blocks = read_blocks(path, progress)
     head = next(blocks, b"")

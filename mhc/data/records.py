@@ -10,7 +10,8 @@ from itertools import chain, islice, product
 from pathlib import Path
 from typing import IO, Any
 
-from mhc.data.reading import BLOCK_BYTES, MAX_RECORD_CHARS, Progress, read_blocks, unpacked
+from mhc.data.compression import BLOCK_BYTES, Progress, read_blocks, unpacked
+from mhc.data.text import MAX_RECORD_CHARS
 from mhc.errors import UsageError, require
 from mhc.files import cache_dir
 

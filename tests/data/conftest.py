@@ -48,7 +48,8 @@ def read(prepare):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Puts block boundaries inside characters, line ends and records."""
-    monkeypatch.setattr("mhc.data.reading.BLOCK_BYTES", 13)
+    for module in ("compression", "text"):
+        monkeypatch.setattr(f"mhc.data.{module}.BLOCK_BYTES", 13)
 
 
 @pytest.fixture(scope="session")

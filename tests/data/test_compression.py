@@ -6,7 +6,7 @@ import random
 import pytest
 import zstandard
 
-from mhc.data.reading import BLOCK_BYTES, read_blocks
+from mhc.data.compression import BLOCK_BYTES, read_blocks
 from mhc.errors import UsageError
 
 COMPRESSORS = {
@@ -25,6 +25,10 @@ def test_compression_is_told_by_content(write, read, suffix, compress):
     assert read(write(f"a.jsonl.{suffix}", compress(b'{"text": "a"}\n{"text": "b"}\n'))) == ["a", "b"]
     assert read(write("misnamed.txt", compress(TEXT.encode()))) == [TEXT]
     assert read(write("misnamed.txt.xz", compress(TEXT.encode()))) == [TEXT]
+
+
+def test_text_may_begin_with_the_letters_of_bzip2s_signature(write, read):
+    assert read(write("a.txt", "BZh9 is base64 here")) == ["BZh9 is base64 here"]
 
 
 def test_zstd_may_begin_with_a_skippable_frame_and_have_a_long_window(write, read):

@@ -19,8 +19,16 @@ def test_every_unicode_form_gives_the_same_text(write, read, small_blocks, codec
 
 
 @pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_unmarked_text_may_open_with_a_curly_quote(write, read, codec):
-    assert read(write("a.txt", "“Hello,” she said.\n".encode(codec))) == ["“Hello,” she said.\n"]
+@pytest.mark.parametrize("opening", ["“", "Привет ", "一", "专家混合模型的训练方法", "😀😀😀", "ḀḀ "])
+def test_unmarked_text_that_is_mostly_ascii_may_open_in_any_script(write, read, codec, opening):
+    text = f"{opening}Hello, she said, and went on.\n"
+    assert read(write("a.txt", text.encode(codec))) == [text]
+
+
+@pytest.mark.parametrize("opening", ["x = {'A': 1};\n", "专家混合模型。\n", "Привет, мир\n", "TITLE\n"])
+def test_a_little_utf8_before_much_utf16_is_not_read_as_chinese(write, read, opening):
+    with pytest.raises(UsageError, match="another encoding"):
+        read(write("a.txt", opening.encode() + ("To be, or not to be\n" * 20).encode("utf-16-le")))
 
 
 def test_nothing_else_is_normalised(write, read):
