@@ -1,5 +1,6 @@
-"""Telling a user, in one line, that the model does not fit."""
+"""Telling a user, in one line, that the model or the batch does not fit."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -18,9 +19,7 @@ def check_host_memory(model: nn.Module, precision: str, nodes: int) -> None:
 
     The system would grant the memory, and kill the process when it came to be used. `model` is on the meta device.
     """
-    if not hasattr(os, "sysconf"):
-        return
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    present = _host_memory()
     count = sum(weight.numel() * (3 if weight.requires_grad else 1) for weight in model.parameters())
     needed = count * {"bf16-true": 2, "64-true": 8}.get(precision, 4) / nodes
     if needed > present:
@@ -28,6 +27,20 @@ def check_host_memory(model: nn.Module, precision: str, nodes: int) -> None:
             f"the model is too large for memory: its {sum(w.numel() for w in model.parameters()):,} parameters need "
             f"at least {needed / 2**30:,.1f} GiB to train, and this machine has {present / 2**30:,.1f} GiB: {REMEDY}"
         )
+
+
+def check_batch_memory(batch_size: int, seq_len: int, nodes: int) -> None:
+    """Refuse a batch whose ids alone, as inputs and targets in int64, exceed this machine's memory."""
+    if (needed := 16 * batch_size * seq_len / nodes) > (present := _host_memory()):
+        raise UsageError(
+            f"data.batch_size={batch_size} with data.seq_len={seq_len} is too large for memory: one step's token ids "
+            f"need {needed / 2**30:,.1f} GiB, and this machine has {present / 2**30:,.1f} GiB. Lower one of them; "
+            "data.batch_size counts sequences, not tokens"
+        )
+
+
+def _host_memory() -> float:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
 
 
 @contextmanager

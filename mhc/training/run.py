@@ -25,7 +25,7 @@ from mhc.training.hardware import Hardware, choose_hardware, reset_peak_memory
 from mhc.training.health import HealthLog
 from mhc.training.launch import launch
 from mhc.training.loggers import Loggers
-from mhc.training.memory import check_host_memory, explained_if_out_of_memory
+from mhc.training.memory import check_batch_memory, check_host_memory, explained_if_out_of_memory
 from mhc.training.metrics import Metrics
 from mhc.training.models import describe_model, outline
 from mhc.training.module import LanguageModel
@@ -73,6 +73,7 @@ def train(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
 
 def _prepare(config: Config, hardware: Hardware) -> tuple[RunData, dict[str, Any]]:
     """The corpus and the model's architecture, both checked."""
+    check_batch_memory(config["data"]["batch_size"], config["data"]["seq_len"], hardware.num_nodes)
     data = RunData(config)
     model_config = describe_model(config, data.vocab_size)
     _check_outline(config, model_config, hardware)

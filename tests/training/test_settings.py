@@ -55,6 +55,7 @@ from tests.training import jobs
         ({"trainer__max_time": "1:00:00"}, "trainer.max_time must be"),
         ({"trainer__deterministic": "yes"}, "trainer.deterministic must be"),
         ({"model__hidden_dim": 2**40}, "too large for memory"),
+        ({"data__batch_size": 2**50}, "data.batch_size=.* too large for memory"),
         ({"model__kv_heads": 3}, "kv_heads"),
         ({"compile": "yes"}, "compile must be true or false"),
         ({"data__weights": [1, -1]}, "data.weights must be"),
