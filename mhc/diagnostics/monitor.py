@@ -22,8 +22,8 @@ from mhc.nn import Experts, HyperConnection, HyperSequential, MoE, Router, Routi
 from mhc.nn.dispatcher import Rows
 from mhc.nn.experts import sorted_rows
 from mhc.ops import checks
-from mhc.ops.library import autocast_dtype, full_precision
-from mhc.ops.streams import ReadState, by_token
+from mhc.ops.library import autocast_dtype, by_token, full_precision
+from mhc.ops.streams import ReadState
 from mhc.private import recomputing
 
 Layers = dict[tuple[str, str], Totals]  # keyed by "connections" or "experts", and the module's name

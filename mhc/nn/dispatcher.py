@@ -48,20 +48,23 @@ class Dispatcher:
 
     def run(
         self,
-        experts: Callable[[Rows], Tensor],
+        experts: Callable[..., Tensor],
         shared: Callable[[Tensor], Tensor] | None,
         x: Tensor,
         expert_idx: Tensor,
         weights: Tensor,
         quant: str,
     ) -> Tensor:
-        """Send, compute, collect: [T, dim]. A chunk travels while the shared expert, or another chunk, computes."""
+        """Send, compute, collect: [T, dim]. A chunk travels while the shared expert, or another chunk, computes.
+
+        experts: is called as `Experts` is, and given `received` only for tokens from other ranks.
+        """
         arriving = self.send(x, expert_idx, weights, quant)
         beside = None if shared is None else shared(x)
         returning = []
         for chunk in arriving:
             rows = chunk.wait()
-            returning.append(self.collect(experts(rows), rows))
+            returning.append(self.collect(experts(*rows[: 3 if rows.received is None else 4]), rows))
         chunks = [chunk.wait() for chunk in returning]
         out = chunks[0] if len(chunks) == 1 else torch.cat(chunks)
         return out if beside is None else out + beside

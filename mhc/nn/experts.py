@@ -1,5 +1,7 @@
 """SwiGLU feed-forward blocks: the routed experts, and one that every token goes through."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -7,8 +9,9 @@ from mhc import ops
 from mhc.backends.portable.routing import widen
 from mhc.nn.dispatcher import Rows
 from mhc.ops import checks
-from mhc.ops.experts import TRAINABLE_QUANTS, product_dtype
+from mhc.ops.library import product_dtype
 from mhc.ops.routed import Received
+from mhc.ops.steps import TRAINABLE_QUANTS
 
 
 class _Weights(nn.Module):
@@ -79,11 +82,12 @@ def sorted_rows(rows: Rows, num_experts: int, quant: str) -> ops.Dispatched:
     if rows.received is not None:
         _, codes, scales = rows.received
         x, quant = x if codes is None or scales is None else x + widen(codes, scales, x.dtype), "none"
-    return ops.dispatch(x, rows.expert_idx.int(), num_experts, quant=quant, dequantize=True, check_ids=False)
+    return ops.dispatch(x, rows.expert_idx, num_experts, quant=quant, dequantize=True, check_ids=False)
 
 
-def run_own_experts(experts: nn.Module, rows: Rows, num_experts: int, quant: str, every_slot: bool) -> Tensor:
+def run_own_experts(experts: nn.Module, num_experts: int, quant: str, every_slot: bool, *arguments: Any) -> Tensor:
     """`Experts.forward` for a module with `forward(rows [R, dim], counts [E])`, where R is the sum of the counts."""
+    rows = Rows(*arguments)
     sent = sorted_rows(rows, num_experts, quant)
     if rows.received is not None:
         sent.rows = sent.rows[: rows.received.slots]

@@ -150,7 +150,7 @@ def _add(total: Tensor | None, counts: Tensor) -> Tensor:
 
 
 # A CUDA graph would replay these ops' kernels without their Python.
-@op("record_routing", tags=(torch.Tag.cudagraph_unsafe,))
+@op("record_routing", lambda weights, counts: (like(weights), like(counts)), tags=(torch.Tag.cudagraph_unsafe,))
 def record_op(
     weights: Tensor, counts: Tensor, observed: Tensor | None, key: Tensor, place: int, grad_enabled: bool
 ) -> tuple[Tensor, Tensor]:
@@ -161,15 +161,13 @@ def record_op(
     return weights.clone(), (counts if ledger._inbox_is == "ignored" else ledger._count(counts, observed)).clone()
 
 
-@op("spend_routing", tags=(torch.Tag.cudagraph_unsafe,))
+@op("spend_routing", lambda grad: like(grad), tags=(torch.Tag.cudagraph_unsafe,))
 def spend_op(grad: Tensor, key: Tensor) -> Tensor:
     for entry in ledger.waiting() if (ledger := _ledgers.get(int(key))) else ():
         entry.spent = True
     return grad.clone()
 
 
-record_op.register_fake(lambda weights, counts, *_: like(weights, counts))
-spend_op.register_fake(lambda grad, key: like(grad)[0])
 record_op.register_autograd(
     lambda ctx, grad, _: (spend_op(grad, *ctx.saved_tensors), *[None] * 5),
     lambda ctx, inputs, output: ctx.save_for_backward(inputs[3]),

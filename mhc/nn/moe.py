@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +10,11 @@ from torch import Tensor, nn
 
 from mhc.errors import UsageError
 from mhc.nn import parts
-from mhc.nn.dispatcher import Dispatcher, Rows
+from mhc.nn.dispatcher import Dispatcher
 from mhc.nn.experts import Experts, SwiGLU, run_own_experts
 from mhc.nn.router import Router
 from mhc.ops import checks
-from mhc.ops.experts import TRAINABLE_QUANTS
+from mhc.ops.steps import TRAINABLE_QUANTS
 
 
 class MoE(nn.Module):
@@ -106,14 +107,11 @@ class MoE(nn.Module):
             x = tokens.view(x.shape)  # So that autograd adds the router's gradient to the experts' in place.
         replay = {} if expert_idx is None else {"expert_idx": expert_idx}
         routing = self.router(x, mask, token_ids=token_ids, **replay)
-
-        def experts(rows: Rows) -> Tensor:
-            if self.own_experts:
-                every_slot = mask is None and expert_idx is None and not self.router.drops
-                held = self.router.num_experts // self.dispatcher.ranks
-                return run_own_experts(self.experts, rows, held, self.quant, every_slot)
-            return self.experts(*rows[:3]) if rows.received is None else self.experts(*rows[:4])
-
+        experts = self.experts
+        if self.own_experts:
+            every_slot = mask is None and expert_idx is None and not self.router.drops
+            held = self.router.num_experts // self.dispatcher.ranks
+            experts = partial(run_own_experts, experts, held, self.quant, every_slot)
         out = self.dispatcher.run(experts, self.shared, tokens, routing.expert_idx, routing.weights, self.quant)
         if self.router.drops:  # A NaN stays visible though no expert took its token.
             out = out + 0 * routing.weights.detach().sum(-1, keepdim=True).to(out.dtype)

@@ -250,8 +250,8 @@ class Router(KeepsFloat32):
     def _check_ids(self, name: str, ids: Tensor, shape: tuple[int, ...], beside: Tensor, least: int) -> None:
         checks.indices(name, ids)
         checks.shape(name, ids, shape, beside)
-        if checks.readable(ids) and (wrong := ids[(ids < least) | (ids >= self.num_experts)]).numel():
-            raise UsageError(f"{name} holds {int(wrong[0])}, but must be from {least} to {self.num_experts - 1}")
+        if checks.readable(ids):
+            checks.within(name, ids, least, self.num_experts)
 
     def _within_capacity(self, chosen: Tensor, weights: Tensor, real: Tensor) -> Tensor:
         share = real.sum().to(weights.dtype) * self.top_k * self.capacity_factor / self.num_experts  # type: ignore[operator]

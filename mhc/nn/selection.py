@@ -14,7 +14,7 @@ from mhc.backends import portable, requested
 from mhc.backends.portable.routing import sort_ids
 from mhc.errors import UsageError
 from mhc.ops import checks
-from mhc.ops.dense import top_k_op
+from mhc.ops.steps import top_k_op
 
 
 @dataclass

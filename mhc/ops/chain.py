@@ -12,9 +12,9 @@ from torch import Tensor
 from mhc import private
 from mhc.backends import requested
 from mhc.backends.interface import Mixing
-from mhc.ops.library import full_precision, like, op
+from mhc.ops.library import by_token, full_precision, like, op
 from mhc.ops.stream_ops import read_gradients, read_op, write_op, writer
-from mhc.ops.streams import ReadState, branch_output, by_token, read_inputs
+from mhc.ops.streams import ReadState, branch_output, read_inputs
 
 
 class Chain:
@@ -72,12 +72,9 @@ def _replay(x: Tensor, writes: list[Tensor], request: str) -> dict[int, Tensor]:
 
 
 # The compiler would merge replayed writes with the original ones, and keep their results after all.
-@op("replay_streams")
+@op("replay_streams", lambda x: like(x))
 def replay_op(x: Tensor, writes: list[Tensor], request: str) -> Tensor:
     return _replay(x, writes, request)[len(writes)]
-
-
-replay_op.register_fake(lambda x, *_: like(x)[0])
 
 
 class _ReplayingRead(torch.autograd.Function):
@@ -89,6 +86,7 @@ class _ReplayingRead(torch.autograd.Function):
         *results, z, inv_rms, written = read_op(*inputs, *ctx.settings)
         ctx.save_for_backward(*inputs[1:7], z, inv_rms, *history)
         ctx.mark_non_differentiable(written)
+        ctx.set_materialize_grads(False)  # Autograd would make zeros of the streams' size for `written`.
         return *results, written
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Argument checks that several ops and layers share. They look at shapes and settings, never at data."""
+"""Argument checks that several ops and layers share. Only `within` looks at a tensor's values."""
 
 import math
 import operator
@@ -75,3 +75,19 @@ def matrix(name: str, tensor: Tensor, axes: str) -> None:
     """Two axes, of which the second is not empty."""
     if tensor.ndim != 2 or tensor.shape[1] == 0:
         raise UsageError(f"{name} must have shape {axes}, not {list(tensor.shape)}")
+
+
+def tokens(x: Tensor, expert_idx: Tensor) -> None:
+    floating("x", x)
+    matrix("x", x, "[tokens, dim]")
+    indices("expert_idx", expert_idx)
+    matrix("expert_idx", expert_idx, "[tokens, top_k]")
+    shape("expert_idx", expert_idx, (x.shape[0], expert_idx.shape[1]), x)
+
+
+def within(name: str, ids: Tensor, least: int, count: int) -> None:
+    """Each id names one of `count` things or, if `least` is -1, none. Off the CPU this is a host sync."""
+    low, high = torch.stack(ids.aminmax()).tolist() if ids.numel() else (0, -1)
+    if low < least or high >= count:
+        span = f"from 0 to {count - 1}{', or -1 for none' if least < 0 else ''}"
+        raise UsageError(f"{name} holds {low if low < least else high}, but must be {span}")

@@ -15,8 +15,8 @@ from mhc.backends import choose, portable, requested
 from mhc.backends.interface import Call, compute_dtype, matmul_dtype
 from mhc.errors import UsageError
 from mhc.ops import checks
-from mhc.ops.library import full_precision, intercepted
-from mhc.ops.plain_linear import matmul, product_dtype
+from mhc.ops.library import full_precision, intercepted, product_dtype
+from mhc.ops.plain_linear import matmul
 
 IGNORED = -100
 # A chunk has about this many logits: on a CPU few enough to stay in cache, elsewhere enough to hide the launches.

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mhc.errors import UsageError
 from mhc.ops import checks
-from mhc.ops.routing import check_tokens, dispatch
+from mhc.ops.routing import dispatch
 
 
 def moe_init_routing_quant(
@@ -49,7 +49,7 @@ def moe_init_routing_quant(
         _check_static(x, scale, offset)
     compiling = torch.compiler.is_compiling()
     if not compiling and not x.is_meta:
-        _check_ids(expert_idx, expert_num)
+        checks.within(f"with expert_num={expert_num}, expert_idx", expert_idx, 0, expert_num)
 
     routed = dispatch(
         x.detach(),
@@ -77,7 +77,7 @@ def _count(expert_idx: Tensor, experts: int) -> Tensor:
 
 def _check_tensors(x: Tensor, expert_idx: Tensor, scale: Tensor | None, offset: Tensor | None) -> None:
     """As strict as the vendor, so that what runs here runs there."""
-    check_tokens(x, expert_idx)
+    checks.tokens(x, expert_idx)
     checks.one_of("x's dtype", x.dtype, (torch.float16, torch.bfloat16, torch.float32))
     if expert_idx.dtype != torch.int32:
         raise UsageError(f"expert_idx must be int32, not {expert_idx.dtype}: pass expert_idx.int()")
@@ -91,11 +91,3 @@ def _check_static(x: Tensor, scale: Tensor | None, offset: Tensor | None) -> Non
         raise UsageError("quant_mode=0 needs both scale and offset, each of shape [1]")
     checks.shape("scale", scale, (1,), x)
     checks.shape("offset", offset, (1,), x)
-
-
-def _check_ids(expert_idx: Tensor, experts: int) -> None:
-    low, high = torch.stack(expert_idx.aminmax()).tolist() if expert_idx.numel() else (0, 0)
-    if low < 0 or high >= experts:
-        raise UsageError(
-            f"expert_idx holds {low if low < 0 else high}, but must be from 0 to {experts - 1} for expert_num={experts}"
-        )

@@ -7,6 +7,8 @@ Names and schemas stay the same between versions, so that a program saved by `to
 
 import functools
 import hashlib
+import inspect
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
@@ -19,6 +21,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from mhc import private
 
+Function = Callable[..., Any]
 _SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 CACHE_TAG = "mhc-" + hashlib.sha256(_SOURCE).hexdigest()[:12]
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
@@ -35,46 +38,93 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype that a matmul with x has here and now."""
+    return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype
+
+
 class Op:
     """`mhc::name`. It runs with autocast off, and takes and gives contiguous tensors.
 
-    The argument at `port_in` and the result at `port_out` are `port`s, and are left as they are.
+    fake, flops: give empty results for the compiler, and a count for `FlopCounterMode`, from the arguments they name.
+    port_in, port_out: the argument, and the place of the result, that is a `port` and is left as it is.
     PyTorch's dispatcher costs as much as a small kernel, so a call that nothing traces goes around it.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any], port_in: int, port_out: int, **options: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        function: Function,
+        fake: Function,
+        flops: Function | None = None,
+        port_in: str | None = None,
+        port_out: int = -1,
+        tags: tuple[torch.Tag, ...] = (),
+    ) -> None:
+        self.name, self.arguments = name, _names(function)
+        port_at, fake = self.arguments.index(port_in) if port_in else -1, self._by_name(fake)
+
         @functools.wraps(function)
         def run(*args: Any) -> Any:
             with full_precision(args[0].device):
-                results = function(*_contiguous(args, port_in))
+                results = function(*_contiguous(args, port_at))
             if isinstance(results, Tensor):
                 return _own(results.contiguous())
             return tuple(map(_own, _contiguous(results, port_out)))
 
-        def refuse(*_: Any) -> None:
-            raise RuntimeError(f"mhc::{name} has no autograd formula: for higher derivatives, use mhc.reference")
-
-        self.name, self.run = name, run
-        self.registered = torch.library.custom_op(f"mhc::{name}", run, mutates_args=(), **options)
-        self.flops: Callable[..., int] | None = None  # from the op's arguments, for `FlopCounterMode`
-        self.register_autograd(refuse, lambda ctx, inputs, output: None)
-
-    def register_fake(self, fake: Callable[..., Any]) -> None:
         def traced(*args: Any) -> Any:
             # Inductor's cache key has an op's name but not its code, and would serve an old backward after an upgrade.
             if torch.compiler.is_compiling() and CACHE_TAG not in torch.compiler.config.cache_key_tag:
                 torch.compiler.config.cache_key_tag += CACHE_TAG
             return fake(*args)
 
-        self.registered.register_fake(traced)
+        def refuse(*_: Any) -> None:
+            raise RuntimeError(f"mhc::{name} has no autograd formula: for higher derivatives, use mhc.reference")
 
-    def register_autograd(self, backward: Callable[..., Any], setup_context: Callable[..., None]) -> None:
+        self.run, self.flops = run, flops and self._by_name(flops)
+        self.registered = torch.library.custom_op(f"mhc::{name}", run, mutates_args=(), tags=tags)
+        self.registered.register_fake(traced)
+        self.register_autograd(refuse, lambda ctx, inputs, output: None)
+
+    def gradients(self, *of: str, results: tuple[str, ...] = ("out",), **options: Any) -> Callable[[Function], "Op"]:
+        """Register `mhc::name_backward`, which gives the gradients `of` these arguments from that of the first result.
+
+        After that gradient it names the arguments and `results` that it needs, and just those are saved.
+        """
+
+        def register(function: Function) -> Op:
+            def fake(**given: Tensor) -> Any:
+                return tuple(like(given[name]) for name in of) if of[1:] else like(given[of[0]])
+
+            def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+                values = (*inputs, *output) if results[1:] else (*inputs, output)
+                needed = [values[place] for place in places]
+                ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in needed))
+                ctx.settings = [None if isinstance(value, Tensor) else value for value in needed]
+                ctx.mark_non_differentiable(*values[len(inputs) + 1 :])
+
+            def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+                pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
+                found = backward_op(grad, *(setting if tensor is None else tensor for tensor, setting in pairs))
+                by_name = dict(zip(of, found if of[1:] else [found], strict=True))
+                return tuple(by_name.get(name) for name in self.arguments)
+
+            places = [[*self.arguments, *results].index(name) for name in _names(function)[1:]]
+            backward_op = Op(f"{self.name}_backward", function, fake, **options)
+            self.register_autograd(backward, save)
+            return backward_op
+
+        return register
+
+    def register_autograd(self, backward: Function, setup_context: Function) -> None:
+        """As `torch.library`'s, for a backward that is more than one op."""
+
         def forward(ctx: Any, *args: Any) -> Any:
             results = self.run(*args)
             setup_context(ctx, args, results)
             return results
 
-        def function(vmap: bool, **methods: Callable[..., Any]) -> Any:
+        def function(vmap: bool, **methods: Function) -> Any:
             members = {name: staticmethod(method) for name, method in methods.items()}
             return type(f"mhc::{self.name}", (torch.autograd.Function,), {**members, "generate_vmap_rule": vmap})
 
@@ -99,9 +149,26 @@ class Op:
             return self.direct.apply(*args)
         return self.run(*args)
 
+    def _by_name(self, function: Function) -> Function:
+        """`function`, called with those of this op's arguments that it names, or with all for `**keywords`."""
+        names = _names(function) or self.arguments
+        return lambda *args: function(**{name: args[self.arguments.index(name)] for name in names})
 
-def op(name: str, port_in: int = -1, port_out: int = -1, **options: Any) -> Callable[[Callable[..., Any]], Op]:
-    return lambda function: Op(name, function, port_in, port_out, **options)
+
+def op(name: str, fake: Function, **options: Any) -> Callable[[Function], Op]:
+    return lambda function: Op(name, function, fake, **options)
+
+
+def by_token(tensor: Tensor, axes: int) -> Tensor:
+    """Join all but the last `axes` axes into one."""
+    if tensor.ndim == axes + 1:
+        return tensor
+    return tensor.reshape(math.prod(tensor.shape[:-axes]), *tensor.shape[-axes:])
+
+
+def int32(ids: Tensor) -> Tensor:
+    """As the kernels take them. A value out of range stays so, where a plain cast could wrap it into range."""
+    return ids if ids.dtype == torch.int32 else ids.clamp(-(2**31), 2**31 - 1).int()
 
 
 def port(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -112,9 +179,9 @@ def port(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return zeros
 
 
-def like(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Empty contiguous tensors of the same shapes: what a backward op's fake returns."""
-    return tuple(tensor.new_empty(tensor.shape) for tensor in tensors)
+def like(tensor: Tensor) -> Tensor:
+    """An empty contiguous tensor of the same shape, for a fake to return."""
+    return tensor.new_empty(tensor.shape)
 
 
 def transformed(tensors: list[Tensor]) -> bool:
@@ -134,6 +201,10 @@ def intercepted(tensors: list[Tensor]) -> bool:
         or private.intercepted(tensors)
         or torch.jit.is_tracing()
     )
+
+
+def _names(function: Function) -> list[str]:
+    return inspect.getfullargspec(function).args
 
 
 def _contiguous(values: tuple[Any, ...], but: int) -> list[Any]:

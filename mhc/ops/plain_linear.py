@@ -8,8 +8,7 @@ from torch.nn import functional as F
 
 from mhc.backends import choose, portable, requested
 from mhc.backends.interface import Call, matmul_dtype
-from mhc.ops.library import autocast_dtype, full_precision, intercepted, transformed
-from mhc.ops.streams import by_token
+from mhc.ops.library import by_token, full_precision, intercepted, product_dtype, transformed
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -24,11 +23,6 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
         if not usual or torch.compiler.is_compiling() or transformed([x, weight]):
             return F.linear(x, weight).to(dtype)
         return _Linear.apply(by_token(x, 1), weight, requested()).view(*x.shape[:-1], len(weight)).to(dtype)
-
-
-def product_dtype(x: Tensor) -> torch.dtype:
-    """The dtype that a matmul with x has here and now."""
-    return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype
 
 
 def matmul(request: str, a: Tensor, b: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:

@@ -17,9 +17,17 @@ from mhc.backends.interface import Bins, Plan, compute_dtype
 from mhc.backends.portable.routing import take, widen
 from mhc.errors import UsageError
 from mhc.ops import checks, deferred
-from mhc.ops.experts import TRAINABLE_QUANTS, Codes, activator, checked_limit, for_products, matmul, weight_gradient
-from mhc.ops.library import like, op
-from mhc.ops.routing import check_tokens, combiner, dispatcher
+from mhc.ops.library import int32, like, op
+from mhc.ops.steps import (
+    TRAINABLE_QUANTS,
+    Codes,
+    activator,
+    combiner,
+    dispatcher,
+    for_products,
+    matmul,
+    weight_gradient,
+)
 
 
 class Received(NamedTuple):
@@ -49,19 +57,18 @@ def routed_swiglu(
     quant: the experts see x rounded to "int8" or "fp8"; the gradient passes straight through.
     expert_quant: both matmuls, and those for their inputs' gradients, take "int8" or "fp8" operands.
     """
-    check_tokens(x, expert_idx)
+    checks.tokens(x, expert_idx)
     checks.one_of("quant", quant, TRAINABLE_QUANTS)
     checks.one_of("expert_quant", expert_quant, TRAINABLE_QUANTS)
     checks.shape("weights", weights, expert_idx.shape, x)
     if down.ndim != 3:
         raise UsageError(f"down must be [experts, dim, hidden], not {list(down.shape)}")
-    experts, dim, hidden = down.shape[0], x.shape[1], down.shape[2]
-    checks.shape("down", down, (experts, dim, hidden), x)
-    checks.shape("gate_up", gate_up, (experts, 2 * hidden, dim), x)
+    checks.shape("down", down, (down.shape[0], x.shape[1], down.shape[2]), x)
+    checks.shape("gate_up", gate_up, (down.shape[0], 2 * down.shape[2], x.shape[1]), x)
     x, gate_up, down = for_products(x, gate_up, down, quant=expert_quant)
     slots, codes, scales = received or (None, None, None)
-    tensors = x, codes, scales, expert_idx.int(), weights.to(compute_dtype(x.dtype)), gate_up, down
-    return routed_op(*tensors, slots, quant, expert_quant, checked_limit(limit), requested())[0]
+    tensors = x, codes, scales, int32(expert_idx), weights.to(compute_dtype(x.dtype)), gate_up, down
+    return routed_op(*tensors, slots, quant, expert_quant, None if limit is None else float(limit), requested())[0]
 
 
 class _Sorter:
@@ -99,7 +106,21 @@ def _tokens(x: Tensor, codes: Tensor | None, scales: Tensor | None) -> Tensor | 
     return x.contiguous() if codes is None or scales is None else Codes(codes, scales, x.dtype)
 
 
-@op("routed_swiglu", port_in=0)
+def _fake(x: Tensor, expert_idx: Tensor, gate_up: Tensor, slots: int | None) -> tuple[Tensor, ...]:
+    rows = expert_idx.numel() if slots is None else slots
+    plan = (expert_idx.new_empty(size) for size in (expert_idx.numel(), rows, gate_up.shape[0]))
+    return like(x), x.new_empty(rows, gate_up.shape[1]), *plan
+
+
+def _fake_gradients(grad: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, frozen: bool) -> tuple[Tensor, ...]:
+    return like(grad), like(weights), *(matrix.new_empty(0 if frozen else matrix.shape) for matrix in (gate_up, down))
+
+
+def _flops(weights: Tensor, down: Tensor, slots: int | None) -> int:
+    return 6 * (weights.numel() if slots is None else slots) * down.shape[1] * down.shape[2]
+
+
+@op("routed_swiglu", _fake, flops=_flops, port_in="x")
 def routed_op(
     x: Tensor,
     codes: Tensor | None,
@@ -124,7 +145,12 @@ def routed_op(
     return sorter.summed(rows, weights), pre, *sorter.plan
 
 
-@op("routed_swiglu_backward", port_in=1)
+@op(
+    "routed_swiglu_backward",
+    _fake_gradients,
+    flops=lambda weights, down, slots, frozen: _flops(weights, down, slots) * (1 if frozen else 2),
+    port_in="x",
+)
 def routed_backward_op(
     grad: Tensor,
     x: Tensor,
@@ -175,23 +201,6 @@ def _held(rows: Tensor) -> Callable[[], Tensor]:
     return lambda: rows
 
 
-@routed_op.register_fake
-def _(x: Tensor, codes: Any, scales: Any, ids: Tensor, weights: Tensor, gate_up: Tensor, *rest: Any) -> Any:
-    rows = ids.numel() if rest[1] is None else rest[1]
-    plan = (ids.new_empty(size) for size in (ids.numel(), rows, gate_up.shape[0]))
-    return *like(x), x.new_empty(rows, gate_up.shape[1]), *plan
-
-
-@routed_backward_op.register_fake
-def _(grad: Tensor, *rest: Any) -> Any:
-    (weights, *matrices), frozen = rest[4:7], rest[11]
-    return *like(grad, weights), *(matrix.new_empty(0 if frozen else matrix.shape) for matrix in matrices)
-
-
-def _flops(weights: Tensor, down: Tensor, slots: int | None) -> int:
-    return 6 * (weights.numel() if slots is None else slots) * down.shape[1] * down.shape[2]
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:7], *output[1:])
     ctx.mark_non_differentiable(*output[1:])
@@ -213,6 +222,4 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor 
     return dx, None, None, None, dweights, *([None, None] if frozen else dexperts), *[None] * 5
 
 
-routed_op.register_autograd(_backward, setup_context=_save)
-routed_op.flops = lambda *args: _flops(args[4], args[6], args[7])
-routed_backward_op.flops = lambda *args: _flops(args[5], args[7], args[13]) * (1 if args[12] else 2)
+routed_op.register_autograd(_backward, _save)

@@ -4,18 +4,18 @@ Shapes: x [T, dim]; expert_idx, weights [T, k]. Slot `t*k + j` is token t's j-th
 """
 
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mhc.backends import choose, requested
-from mhc.backends.interface import CODE_DTYPES, LARGEST_CODE, Bins, Call, compute_dtype
+from mhc.backends import requested
+from mhc.backends.interface import CODE_DTYPES, LARGEST_CODE, Bins, compute_dtype
 from mhc.backends.portable.routing import smoothing_by_row
 from mhc.errors import UsageError
 from mhc.ops import checks
-from mhc.ops.library import like, op
+from mhc.ops.library import int32, op
+from mhc.ops.steps import combiner, dispatcher
 
 QUANTS = ("none", *CODE_DTYPES)
 
@@ -54,7 +54,7 @@ def dispatch(
         and with a straight-through gradient.
     check_ids: refuse ids outside -1 to `num_experts - 1`, at the cost of a host sync. Unchecked, they get no row.
     """
-    check_tokens(x, expert_idx)
+    checks.tokens(x, expert_idx)
     bins = _bins(num_experts, expert_range, capacity)
     scale, offset = _quant_inputs(x, bins, quant, scale, offset)
     settings = *bins[:4], quant, bool(dequantize), bool(check_ids), requested()
@@ -78,16 +78,8 @@ def combine(rows: Tensor, dest: Tensor, weights: Tensor, *, check_dest: bool = T
     checks.indices("dest", dest)
     checks.shape("dest", dest, weights.shape if dest.ndim == 2 else (weights.numel(),), rows)
     checks.shape("weights", weights, weights.shape, rows)
-    dest, weights = dest.reshape(weights.shape).int(), weights.to(compute_dtype(rows.dtype))
+    dest, weights = int32(dest.reshape(weights.shape)), weights.to(compute_dtype(rows.dtype))
     return combine_op(rows, dest, weights, bool(check_dest), requested())
-
-
-def check_tokens(x: Tensor, expert_idx: Tensor) -> None:
-    checks.floating("x", x)
-    checks.matrix("x", x, "[tokens, dim]")
-    checks.indices("expert_idx", expert_idx)
-    checks.matrix("expert_idx", expert_idx, "[tokens, top_k]")
-    checks.shape("expert_idx", expert_idx, (x.shape[0], expert_idx.shape[1]), x)
 
 
 def _bins(num_experts: int, expert_range: tuple[int, int] | None, capacity: int | None) -> Bins:
@@ -124,23 +116,16 @@ def _quant_inputs(
     return scale.detach().to(compute_dtype(x.dtype)), None
 
 
-def dispatcher(request: str, x: Tensor, top_k: int, bins: Bins, quant: str, smoothed: bool = False) -> ModuleType:
-    (t, dim), bins = x.shape, Bins(*bins[:4])  # How many slots are kept has no bearing on the choice.
-    call = Call("dispatch", x.device, x.dtype, t, dim, top_k=top_k, quant=quant, smoothed=smoothed, bins=bins)
-    return choose(request, call)
+def _fake_dispatch(
+    x: Tensor, expert_idx: Tensor, start: int, end: int, capacity: int | None, quant: str, dequantize: bool
+) -> tuple[Tensor, ...]:
+    count = expert_idx.numel() if capacity is None else (end - start) * capacity
+    rows = x.new_empty(count, x.shape[1], dtype=x.dtype if dequantize else CODE_DTYPES.get(quant, x.dtype))
+    scales = x.new_empty(count if quant in LARGEST_CODE else 0, dtype=compute_dtype(x.dtype))
+    return rows, scales, *(x.new_empty(size, dtype=torch.int32) for size in (expert_idx.numel(), count, end - start))
 
 
-def combiner(request: str, rows: Tensor, dest: Tensor) -> ModuleType:
-    return choose(request, Call("combine", rows.device, rows.dtype, dest.shape[0], rows.shape[1], top_k=dest.shape[1]))
-
-
-def _check_range(name: str, ids: Tensor, count: int) -> None:
-    low, high = map(int, ids.aminmax()) if ids.numel() else (-1, -1)
-    if low < -1 or high >= count:
-        raise UsageError(f"{name} holds {low if low < -1 else high}, but must be from 0 to {count - 1}, or -1 for none")
-
-
-@op("dispatch")
+@op("dispatch", _fake_dispatch)
 def dispatch_op(
     x: Tensor,
     expert_idx: Tensor,
@@ -156,34 +141,19 @@ def dispatch_op(
     request: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     if check_ids:
-        _check_range("expert_idx", expert_idx, num_experts)
-    bins, expert_idx = Bins(num_experts, start, end, capacity), expert_idx.int()
+        checks.within("expert_idx", expert_idx, -1, num_experts)
+    bins, expert_idx = Bins(num_experts, start, end, capacity), int32(expert_idx)
     backend = dispatcher(request, x, expert_idx.shape[1], bins, quant, scale is not None and offset is None)
     rows, scales, plan = backend.dispatch(x, expert_idx, bins, quant, scale, offset, dequantize and scale is None)
     if dequantize and scale is not None:
         if offset is None:
-            values, scale = (
-                rows.to(scale.dtype) * scales[:, None],
-                smoothing_by_row(scale, expert_idx, plan.order, bins),
-            )
+            values = rows.to(scale.dtype) * scales[:, None]
+            scale = smoothing_by_row(scale, expert_idx, plan.order, bins)
         else:
             values = rows - offset
         rows = torch.where((plan.order[:, None] >= 0) & (scale != 0), values / scale, 0).to(x.dtype)
     scales = x.new_empty(0, dtype=compute_dtype(x.dtype)) if scales is None else scales
     return rows, scales, plan.dest, plan.order, plan.counts
-
-
-@dispatch_op.register_fake
-def _(x: Tensor, expert_idx: Tensor, scale: Tensor | None, offset: Tensor | None, *settings: Any) -> tuple[Tensor, ...]:
-    bins, (quant, dequantize), slots = Bins(*settings[:4]), settings[4:6], expert_idx.numel()
-    count = bins.rows(slots)
-    rows = x.new_empty(count, x.shape[1], dtype=x.dtype if dequantize else CODE_DTYPES.get(quant, x.dtype))
-    scales = x.new_empty(count if quant in LARGEST_CODE else 0, dtype=compute_dtype(x.dtype))
-    return (
-        rows,
-        scales,
-        *(x.new_empty(size, dtype=torch.int32) for size in (slots, count, bins.end - bins.start)),
-    )
 
 
 def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -198,35 +168,20 @@ def _dispatch_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | Non
     return combine_op(grad, dest, ones, False, ctx.request), *[None] * 11
 
 
-dispatch_op.register_autograd(_dispatch_backward, setup_context=_save_dispatch)
+dispatch_op.register_autograd(_dispatch_backward, _save_dispatch)
 
 
-@op("combine")
+@op("combine", lambda rows, dest: rows.new_empty(dest.shape[0], rows.shape[1]))
 def combine_op(rows: Tensor, dest: Tensor, weights: Tensor, check_dest: bool, request: str) -> Tensor:
     if dest.device.type == "cpu":  # Elsewhere this would be a host sync.
-        _check_range("dest", dest, rows.shape[0])
+        checks.within("dest", dest, -1, rows.shape[0])
     return combiner(request, rows, dest).combine(rows, dest, weights)
 
 
-@op("combine_backward")
+@combine_op.gradients("rows", "weights")
 def combine_backward_op(
     grad: Tensor, rows: Tensor, dest: Tensor, weights: Tensor, check_dest: bool, request: str
 ) -> tuple[Tensor, Tensor]:
     if check_dest and (shared := (dest.cpu().flatten().add(1).bincount()[1:] > 1).nonzero()).numel():
         raise UsageError(f"combine has no gradient when slots share a row, and dest names row {int(shared[0])} twice")
     return combiner(request, rows, dest).combine_backward(grad, rows, dest, weights)
-
-
-def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.settings = inputs[3:]
-
-
-def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    drows, dweights = combine_backward_op(grad, *ctx.saved_tensors, *ctx.settings)
-    return drows, None, dweights, None, None
-
-
-combine_op.register_fake(lambda rows, dest, *_: rows.new_empty(dest.shape[0], rows.shape[1]))
-combine_backward_op.register_fake(lambda grad, rows, dest, weights, *_: like(rows, weights))
-combine_op.register_autograd(_combine_backward, setup_context=_save_combine)

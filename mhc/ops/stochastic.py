@@ -2,7 +2,6 @@
 
 import math
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,25 +46,11 @@ def _backend(request: str, logits: Tensor, iters: int) -> ModuleType:
     return sinkhorn_backend(request, logits.device, logits.dtype, logits.shape[0], logits.shape[1], iters)
 
 
-@op("sinkhorn")
+@op("sinkhorn", lambda logits: like(logits))
 def sinkhorn_op(logits: Tensor, iters: int, eps: float, request: str) -> Tensor:
     return _backend(request, logits, iters).sinkhorn(logits, iters, eps)
 
 
-@op("sinkhorn_backward")
+@sinkhorn_op.gradients("logits")
 def sinkhorn_backward_op(grad: Tensor, logits: Tensor, iters: int, eps: float, request: str) -> Tensor:
     return _backend(request, logits, iters).sinkhorn_backward(grad, logits, iters, eps)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0])
-    ctx.settings = inputs[1:]
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return sinkhorn_backward_op(grad, *ctx.saved_tensors, *ctx.settings), None, None, None
-
-
-sinkhorn_op.register_fake(lambda logits, *_: like(logits)[0])
-sinkhorn_backward_op.register_fake(lambda grad, *_: like(grad)[0])
-sinkhorn_op.register_autograd(_backward, setup_context=_save)

@@ -45,7 +45,18 @@ def _or_empty(results: Any, beside: Tensor) -> Any:
     return tuple(beside.new_empty(0) if result is None else result for result in results)
 
 
-@op("read_streams", port_in=8, port_out=4)
+def _fake_read(x: Tensor, weight: Tensor, y: Tensor | None, last_pre: Tensor | None) -> Any:
+    (t, n, dim), new = x.shape, weight.new_empty
+    pre, written = None if last_pre is None else new(t, n), None if y is None else like(x)
+    results = x.new_empty(t, dim), pre, new(t, n), new(t, n, n), port(x), new(t, weight.shape[0]), new(t), written
+    return _or_empty(results, weight)
+
+
+def _fake_gradients(x: Any, weight: Any, bias: Any, scale: Any, y: Any, last_post: Any, last_pre: Any) -> Any:
+    return _or_empty((t if t is None else like(t) for t in (x, weight, bias, scale, y, last_post, last_pre)), weight)
+
+
+@op("read_streams", _fake_read, flops=lambda x, weight: 2 * len(x) * weight.numel(), port_in="last_port", port_out=4)
 def read_op(
     x: Tensor,
     weight: Tensor,
@@ -77,15 +88,7 @@ def read_op(
     return _or_empty((h, pre, post, res, port(x), z, inv_rms, written), weight)
 
 
-@read_op.register_fake
-def _(x: Tensor, weight: Tensor, bias: Any, scale: Any, y: Any, last_post: Any, last_pre: Any, *rest: Any) -> Any:
-    (t, n, dim), new = x.shape, weight.new_empty
-    pre, written = None if last_pre is None else new(t, n), None if y is None else like(x)[0]
-    results = x.new_empty(t, dim), pre, new(t, n), new(t, n, n), port(x), new(t, weight.shape[0]), new(t), written
-    return _or_empty(results, weight)
-
-
-@op("read_streams_backward")
+@op("read_streams_backward", _fake_gradients, flops=lambda x, weight: 4 * len(x) * weight.numel())
 def read_backward_op(
     x: Tensor,
     weight: Tensor,
@@ -145,25 +148,20 @@ def _read_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]
     return *read_gradients(ctx.saved_tensors, grads, ctx.settings), *[None] * len(ctx.settings)
 
 
-read_backward_op.register_fake(
-    lambda *inputs: _or_empty((None if t is None else like(t)[0] for t in inputs[:7]), inputs[1])
-)
-read_op.register_autograd(_read_backward, setup_context=_save_read)
-read_op.flops = lambda x, weight, *_: 2 * len(x) * weight.numel()
-read_backward_op.flops = lambda x, weight, *_: 4 * len(x) * weight.numel()
+read_op.register_autograd(_read_backward, _save_read)
 
 
-@op("write_streams", port_in=4)
+@op("write_streams", lambda x: like(x), port_in="port")
 def write_op(x: Tensor, y: Tensor, post: Tensor, res: Tensor, port: Tensor | None, request: str) -> Tensor:
     return writer(request, x, y).write(x, y, post, res)
 
 
-@op("write_streams_backward")
+@op("write_streams_backward", lambda y, post: (like(y), like(post)))
 def write_backward_op(grad: Tensor, y: Tensor, post: Tensor, request: str) -> tuple[Tensor, Tensor]:
     return writer(request, grad, y).write_backward(grad, y, post)
 
 
-@op("mix_backward")
+@op("mix_backward", lambda x, res: (like(x), like(res)))
 def mix_backward_op(grad: Tensor, x: Tensor, res: Tensor, request: str) -> tuple[Tensor, Tensor]:
     return writer(request, grad).mix_backward(grad, x, res)
 
@@ -183,7 +181,4 @@ def _write_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return dx, dy, dpost, dres, None, None
 
 
-write_op.register_fake(lambda x, *_: like(x)[0])
-write_backward_op.register_fake(lambda grad, y, post, _: like(y, post))
-mix_backward_op.register_fake(lambda grad, x, res, _: like(x, res))
-write_op.register_autograd(_write_backward, setup_context=_save_write)
+write_op.register_autograd(_write_backward, _save_write)

@@ -14,7 +14,7 @@ from mhc.backends.interface import KINDS, Mixing, compute_dtype, part_sizes
 from mhc.backends.portable import streams as plain
 from mhc.errors import UsageError
 from mhc.ops import checks
-from mhc.ops.library import full_precision
+from mhc.ops.library import by_token, full_precision
 from mhc.ops.stream_ops import read_op, write_op
 
 MOST_STREAMS = 16
@@ -103,13 +103,6 @@ def read_inputs(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: 
     checks.shape("scale", scale, (len(sizes),), x)
     dtype = compute_dtype(x.dtype)
     return by_token(x, 2), *(part if part.dtype == dtype else part.to(dtype) for part in (weight, bias, scale))
-
-
-def by_token(tensor: Tensor, axes: int) -> Tensor:
-    """Join all but the last `axes` axes into one."""
-    if tensor.ndim == axes + 1:
-        return tensor
-    return tensor.reshape(math.prod(tensor.shape[:-axes]), *tensor.shape[-axes:])
 
 
 def _check_streams(x: Tensor) -> None:

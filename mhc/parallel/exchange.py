@@ -17,8 +17,7 @@ from mhc.backends.interface import compute_dtype
 from mhc.backends.portable.routing import take, widen
 from mhc.nn.dispatcher import Dispatcher, Pending, Rows
 from mhc.ops import checks
-from mhc.ops.experts import product_dtype
-from mhc.ops.library import port
+from mhc.ops.library import port, product_dtype
 from mhc.ops.routed import Received
 from mhc.parallel import wire
 

@@ -33,7 +33,7 @@ class ShardedExperts(Experts):
     def forward(self, x: Tensor, expert_idx: Tensor, weights: Tensor, received: Received | None = None) -> Tensor:
         if received is not None:
             return super().forward(x, expert_idx, weights, received)
-        return self.dispatcher.run(lambda rows: self.forward(*rows[:4]), None, x, expert_idx, weights, self.quant)
+        return self.dispatcher.run(self.forward, None, x, expert_idx, weights, self.quant)
 
 
 def _weights(experts: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:

@@ -85,7 +85,11 @@ def test_a_replayed_routing_may_have_masked_tokens():
 
 @pytest.mark.parametrize(
     ("ids", "names"),
-    [(torch.full((5, 2), 4), "holds 4.*-1 to 3"), (torch.zeros(5, 3).long(), r"\[5, 2\]"), (torch.zeros(5, 2), "int")],
+    [
+        (torch.full((5, 2), 4), "holds 4.*0 to 3, or -1"),
+        (torch.zeros(5, 3).long(), r"\[5, 2\]"),
+        (torch.zeros(5, 2), "int"),
+    ],
 )
 def test_a_wrong_replay_is_refused(ids, names):
     with pytest.raises(UsageError, match=f"expert_idx.*{names}"):

@@ -101,6 +101,17 @@ def test_watching_a_stack_leaves_its_memory_as_it_is():
 
 
 @pytest.mark.parametrize("stack", STACKS)
+def test_replay_makes_no_zero_gradient_for_the_streams(stack):
+    x = torch.randn(5, 4, 16, requires_grad=True)
+    out = stack(*connections(count=9), recompute=True)(x)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        out.backward(torch.ones_like(out))
+    zeroed = [event.input_shapes[0] for event in profile.events() if event.name == "aten::zero_"]
+    assert x.grad.any()
+    assert list(x.shape) not in zeroed
+
+
+@pytest.mark.parametrize("stack", STACKS)
 def test_a_wrapped_connection_takes_part(stack):
     model, x = stack(*connections(4)), torch.randn(5, 4, 16)
     want = results(model, x)

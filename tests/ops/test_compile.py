@@ -72,10 +72,8 @@ def test_inductors_cache_cannot_serve_an_old_backward(tmp_path):
     def run():
         return subprocess.check_output([sys.executable, "-B", "-c", PROGRAM], cwd=tmp_path, text=True).split()
 
-    before, source = run(), tmp_path / "mhc/ops/stochastic.py"
-    source.write_text(
-        source.read_text().replace("return sinkhorn_backward_op(grad,", "return sinkhorn_backward_op(2 * grad,")
-    )
+    before, source = run(), tmp_path / "mhc/ops/library.py"
+    source.write_text(source.read_text().replace("found = backward_op(grad,", "found = backward_op(2 * grad,"))
     after = run()
     assert before[0] == CACHE_TAG != after[0]
     assert float(after[1]) == pytest.approx(2 * float(before[1]))

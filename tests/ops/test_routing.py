@@ -71,3 +71,14 @@ X, IDS = torch.ones(3, 4), torch.tensor([[0, 1], [1, 2], [2, 0]])
 def test_mistakes_are_named(call, names):
     with pytest.raises(UsageError, match=names):
         call()
+
+
+@pytest.mark.parametrize("far", [2**32, -(2**32)])
+def test_int64_values_do_not_wrap_into_range(on_cpu, far):
+    ids, weight = IDS + far, torch.ones(3, 4, 4)
+    assert not ops.dispatch(X, ids, 3, check_ids=False).counts.any()
+    assert not ops.routed_swiglu(X, ids, torch.ones(3, 2), weight, torch.ones(3, 4, 2)).any()
+    with pytest.raises(UsageError, match="dest holds"):
+        ops.combine(X, torch.arange(3) + far, torch.ones(3, 1))
+    with pytest.raises(UsageError, match="counts"):
+        ops.grouped_linear(X, weight, torch.tensor([1 + far, 1, 1]))
