@@ -64,7 +64,8 @@ class Dispatcher:
         returning = []
         for chunk in arriving:
             rows = chunk.wait()
-            returning.append(self.collect(experts(*rows[: 3 if rows.received is None else 4]), rows))
+            extra = () if rows.received is None else (rows.received,)
+            returning.append(self.collect(experts(rows.x, rows.expert_idx, rows.weights, *extra), rows))
         chunks = [chunk.wait() for chunk in returning]
         out = chunks[0] if len(chunks) == 1 else torch.cat(chunks)
         return out if beside is None else out + beside

@@ -89,7 +89,7 @@ class Op:
     def gradients(self, *of: str, results: tuple[str, ...] = ("out",), **options: Any) -> Callable[[Function], "Op"]:
         """Register `mhc::name_backward`, which gives the gradients `of` these arguments from that of the first result.
 
-        After that gradient it names the arguments and `results` that it needs, and just those are saved.
+        After that gradient it names those arguments, and any others and `results` that it needs. Just these are saved.
         """
 
         def register(function: Function) -> Op:
@@ -97,11 +97,12 @@ class Op:
                 return tuple(like(given[name]) for name in of) if of[1:] else like(given[of[0]])
 
             def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-                values = (*inputs, *output) if results[1:] else (*inputs, output)
-                needed = [values[place] for place in places]
+                outputs = (output,) if isinstance(output, Tensor) else output
+                values = dict(zip((*self.arguments, *results), (*inputs, *outputs), strict=True))
+                needed = [values[name] for name in names]
                 ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in needed))
                 ctx.settings = [None if isinstance(value, Tensor) else value for value in needed]
-                ctx.mark_non_differentiable(*values[len(inputs) + 1 :])
+                ctx.mark_non_differentiable(*outputs[1:])
 
             def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
                 pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
@@ -109,7 +110,9 @@ class Op:
                 by_name = dict(zip(of, found if of[1:] else [found], strict=True))
                 return tuple(by_name.get(name) for name in self.arguments)
 
-            places = [[*self.arguments, *results].index(name) for name in _names(function)[1:]]
+            names = _names(function)[1:]
+            if missing := [name for name in of if name not in self.arguments or name not in names]:
+                raise TypeError(f"{missing[0]!r} must be an argument of both mhc::{self.name} and its backward")
             backward_op = Op(f"{self.name}_backward", function, fake, **options)
             self.register_autograd(backward, save)
             return backward_op
