@@ -46,7 +46,8 @@ def unpacked(path: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
     except Exception as error:  # Each decompressor, and Arrow, has errors of its own.
         if isinstance(error, OSError) and error.errno:
             raise UsageError(f"cannot read {path}: {error.strerror}") from error
-        raise UsageError(f"{path} is damaged or cut off ({error}). Download or copy it again") from error
+        padded = ", or unpack it if zeros pad its end" if suffix in (".bz2", ".xz", ".zst", ".zstd") else ""
+        raise UsageError(f"{path} is damaged or cut off ({error}). Download or copy it again{padded}") from error
 
 
 def read_blocks(path: Path, progress: Progress = lambda position: None) -> Iterator[bytes]:

@@ -7,7 +7,6 @@ import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import mode
 
 from mhc.data.compression import BLOCK_BYTES, Progress, read_blocks, unpacked
 from mhc.errors import UsageError
@@ -23,6 +22,7 @@ _OTHER_FORMATS = {
 _CONTROL = re.compile(r"[\x00-\x07\x10-\x19\x1c\x1d\x1f]")
 # Any two bytes pass for UTF-16, so one-byte text inside it would be read as Chinese.
 _ONE_BYTE_WORDS = re.compile(rb"(?: [a-z]{2,15}[,.]?){4}")
+_ONE_BYTE_OPENING = re.compile(rb"[ -~]{12}|(?:[^\0]{2})*[^\0]\n")  # UTF-16-LE's line ends are at even offsets.
 _SWAPPED_LINE_END = "\u0a00"  # No character has this code.
 codecs.register_error("mhc.nul", lambda error: ("\0", error.end))
 
@@ -44,7 +44,7 @@ def read_text(path: Path, encoding: str | None, progress: Progress, by_line: boo
         while chunk := text.readline(2 * MAX_RECORD_CHARS) if by_line else text.read(BLOCK_BYTES):
             progress(file.tell())
             start = "" if begun else chunk[:8192]
-            if "\0" in chunk or len(_CONTROL.findall(start)) > max(len(start) / 25, 8):
+            if "\0" in chunk or len(_CONTROL.findall(start)) > len(start) / 25:
                 line += chunk.count("\n", 0, max(chunk.find("\0"), 0))
                 raise UsageError(
                     f"{path}, line {line}: not {codec} text, so the file is binary, damaged, or in another encoding "
@@ -72,16 +72,24 @@ def _codec(path: Path, encoding: str | None) -> str:
         return found
     if encoding and encoding.endswith(("-le", "-be")):
         return encoding
-    # Four bytes show the form of an ASCII character only, so all vote, unless the file opens as UTF-8 text does.
-    opening, nul, _ = head.partition(b"\0")
-    if nul and (len(opening) < 6 or _CONTROL.search(opening.decode("utf-8", "mhc.nul"))):
-        found = mode(json.detect_encoding(head[at : at + 4]) for at in range(0, len(head), 4))
+    found = _unmarked_form(head, encoding or "utf-8")
     if encoding is None or found != "utf-8":
         return found
     if not encoding.startswith("utf") and _is_utf8_beyond_ascii(path):
         warnings.warn(f"{path} is valid UTF-8, and is read as such in spite of data.encoding={encoding}", stacklevel=2)
         return found
     return f"{encoding}-le" if encoding in ("utf-16", "utf-32") else encoding
+
+
+def _unmarked_form(head: bytes, narrow: str) -> str:
+    """The form of UTF-16 or UTF-32 in which `head` is mostly ASCII, unless it opens with text in `narrow`; or UTF-8."""
+    opening = _ONE_BYTE_OPENING.match(head)
+    if b"\0" in head and not (opening and not _CONTROL.search(opening[0].decode(narrow, "mhc.nul"))):
+        for form in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
+            text = head.decode(form, "replace")
+            if not _CONTROL.search(text) and len(text.encode("ascii", "ignore")) > len(text) / 2:
+                return form
+    return "utf-8"
 
 
 def _is_utf8_beyond_ascii(path: Path) -> bool:

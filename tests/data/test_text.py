@@ -19,16 +19,34 @@ def test_every_unicode_form_gives_the_same_text(write, read, small_blocks, codec
 
 
 @pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("opening", ["“", "Привет ", "一", "专家混合模型的训练方法", "😀😀😀", "ḀḀ "])
+@pytest.mark.parametrize(
+    "opening", ["“", "Привет ", "一", "专家混合模型的训练方法", "😀😀😀", "ḀḀ ", "नमस्ते\n", "สวัสดี "]
+)
 def test_unmarked_text_that_is_mostly_ascii_may_open_in_any_script(write, read, codec, opening):
     text = f"{opening}Hello, she said, and went on.\n"
     assert read(write("a.txt", text.encode(codec))) == [text]
 
 
-@pytest.mark.parametrize("opening", ["x = {'A': 1};\n", "专家混合模型。\n", "Привет, мир\n", "TITLE\n"])
-def test_a_little_utf8_before_much_utf16_is_not_read_as_chinese(write, read, opening):
+@pytest.mark.parametrize("appended", ["", "\ufeff", "“"])
+@pytest.mark.parametrize(
+    ("opening", "encoding"),
+    [
+        *((text, None) for text in ["x = {'A': 1};\n", "专家混合模型。\n", "Привет\r\n", "TITLE\n", "No line end."]),
+        ("Café crème\r\n", "cp1252"),
+    ],
+)
+def test_a_little_one_byte_text_before_much_utf16_is_not_read_as_chinese(write, read, opening, encoding, appended):
+    wide = (appended + "To be, or not to be\n" * 20).encode("utf-16-le")
     with pytest.raises(UsageError, match="another encoding"):
-        read(write("a.txt", opening.encode() + ("To be, or not to be\n" * 20).encode("utf-16-le")))
+        read(write("a.txt", opening.encode(encoding or "utf-8") + wide), encoding=encoding)
+
+
+@pytest.mark.parametrize("word", ["一个人", "最后一个", "Привет"])
+def test_one_unmarked_word_is_not_guessed(write, read, word):
+    path = write("a.txt", word.encode("utf-16-le"))
+    assert read(path, encoding="utf-16") == [word]
+    with pytest.raises(UsageError, match=r"data\.encoding"):
+        read(path)
 
 
 def test_nothing_else_is_normalised(write, read):
