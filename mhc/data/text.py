@@ -68,8 +68,8 @@ def _codec(path: Path, encoding: str | None) -> str:
     for signature, what in _OTHER_FORMATS.items():
         if re.match(signature, head):
             raise UsageError(f"{path} is {what}")
-    if (found := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):  # It has a byte-order mark.
-        return found
+    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):  # by a byte-order mark
+        return marked
     if encoding and encoding.endswith(("-le", "-be")):
         return encoding
     found = _unmarked_form(head, encoding or "utf-8")
