@@ -60,3 +60,18 @@ def test_names_and_signatures(release):
 @pytest.mark.parametrize("kind", ["config_keys", "flags"])
 def test_config_keys_and_flags(release, kind):
     assert set(RELEASES[release][kind]) - set(getattr(interface, kind)()) == set()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mhc.data.compression:read_blocks",
+        "mhc.data.text:read_text",
+        "mhc.ops.experts:multiplier",
+        "mhc.ops.experts:product_dtype",
+        "mhc.ops.routing:check_tokens",
+        "mhc.ops.streams:by_token",
+    ],
+)
+def test_a_helper_is_still_where_it_was_released(name):
+    assert callable(pkgutil.resolve_name(name))

@@ -10,8 +10,10 @@ from mhc.backends.interface import compute_dtype
 from mhc.errors import UsageError
 from mhc.ops import checks
 from mhc.ops.library import by_token, int32, like, op
+from mhc.ops.library import product_dtype as product_dtype
 from mhc.ops.plain_linear import linear as linear
 from mhc.ops.steps import TRAINABLE_QUANTS, activator, for_products, matmul, weight_gradient
+from mhc.ops.steps import multiplier as multiplier
 
 
 def swiglu(pre: Tensor, limit: float | None = None) -> Tensor:

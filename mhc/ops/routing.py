@@ -18,6 +18,7 @@ from mhc.ops.library import int32, op
 from mhc.ops.steps import combiner, dispatcher
 
 QUANTS = ("none", *CODE_DTYPES)
+check_tokens = checks.tokens  # It was released from here.
 
 
 @dataclass

@@ -82,3 +82,8 @@ def test_int64_values_do_not_wrap_into_range(on_cpu, far):
         ops.combine(X, torch.arange(3) + far, torch.ones(3, 1))
     with pytest.raises(UsageError, match="counts"):
         ops.grouped_linear(X, weight, torch.tensor([1 + far, 1, 1]))
+
+
+def test_rows_with_no_experts_give_zeros():
+    out = ops.grouped_linear(X, torch.ones(0, 5, 4), torch.zeros(0, dtype=torch.int64))
+    assert torch.equal(out, torch.zeros(3, 5))
