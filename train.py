@@ -2,7 +2,7 @@
 
 import sys
 
-from mhc.training.app import main
+from mhc.training.cli.app import main
 
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))

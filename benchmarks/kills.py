@@ -42,7 +42,7 @@ class Outcome:
 
 
 def train(settings: list[str]) -> None:
-    from mhc.training.app import main
+    from mhc.training.cli.app import main
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     sys.exit(main(settings))
@@ -51,7 +51,7 @@ def train(settings: list[str]) -> None:
 def start(run: Path, settings: list[str]) -> Any:
     """A new process, forked from one that has loaded Lightning: kills then land in the run, not in imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mhc.training.app", "mhc.training.run"])
+    context.set_forkserver_preload(["mhc.training.cli.app", "mhc.training.run"])
     process = context.Process(target=train, args=([*settings, f"run_dir={run}"],))
     process.start()
     return process

@@ -10,7 +10,7 @@ from peers import V4Connection, qwen3_moe, qwen3_moe_model, randomised
 from torch import Tensor, nn
 
 import mhc
-from mhc.ops.steps import multiplier
+from mhc.ops.moe.steps import multiplier
 
 STREAMS = 4
 

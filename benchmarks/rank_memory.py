@@ -17,9 +17,9 @@ from pathlib import Path
 
 import torch
 
+from mhc.plan.planner import compose_settings, make_plan
 from mhc.training import ranks
 from mhc.training.hardware import reset_peak_memory
-from mhc.training.plan import compose_settings, make_plan
 from mhc.training.run import train
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
@@ -54,10 +54,10 @@ def main():
         shutil.rmtree(folder)
     plan = make_plan(compose_settings(settings))
     share = 16 * plan.parameters / RANKS
-    ranks.say(f"{plan}\n\n| run | growth, MiB | of a rank's share of weights, gradients and AdamW | plan over growth |")
-    ranks.say("|---|---|---|---|")
+    ranks.log(f"{plan}\n\n| run | growth, MiB | of a rank's share of weights, gradients and AdamW | plan over growth |")
+    ranks.log("|---|---|---|---|")
     for name, size in grown.items():
-        ranks.say(f"| {name} | {size / 2**20:.0f} | {size / share:.2f} | {plan.peak_bytes / size:.2f} |")
+        ranks.log(f"| {name} | {size / 2**20:.0f} | {size / share:.2f} | {plan.peak_bytes / size:.2f} |")
 
 
 if __name__ == "__main__":

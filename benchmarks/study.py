@@ -10,12 +10,12 @@ from pathlib import Path
 
 from matplotlib.lines import Line2D
 
-from mhc.diagnostics import plots, tables
-from mhc.diagnostics.arms import Arm, group_arms
-from mhc.diagnostics.plots import Panel, over_training, through_depth
-from mhc.diagnostics.runs import find_runs
 from mhc.errors import UsageError
-from mhc.files import written_whole
+from mhc.files import atomic_write
+from mhc.report import plots, tables
+from mhc.report.groups import Arm, group_arms
+from mhc.report.plots import Panel, over_training, through_depth
+from mhc.report.runs import find_runs
 
 ORDER = ("residual", "hc", "mhc", "identity", "lite")
 GAIN = "composite_gain_forward"
@@ -34,7 +34,7 @@ def write_figure(arms: list[Arm], path: Path) -> None:
     lines = [Line2D([], [], **plots.line_style(index)) for index in range(len(arms))]
     labels = [arm.label.replace("$", r"\$") for arm in arms]
     figure.legend(lines, labels, loc="outside lower center", ncols=len(arms), frameon=False)
-    with written_whole(path) as partial:
+    with atomic_write(path) as partial:
         figure.savefig(partial, format=path.suffix[1:], dpi=110)
 
 

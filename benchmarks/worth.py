@@ -22,11 +22,11 @@ from hydra.errors import HydraException
 from matplotlib.lines import Line2D
 from omegaconf import OmegaConf
 
-from mhc.diagnostics import plots, tables
-from mhc.diagnostics.arms import Arm
-from mhc.diagnostics.runs import Run, find_runs
 from mhc.errors import UsageError
-from mhc.files import written_whole
+from mhc.files import atomic_write
+from mhc.report import plots, tables
+from mhc.report.groups import Arm
+from mhc.report.runs import Run, find_runs
 from mhc.training.presets import config_dir, model_kind
 from mhc.training.ranks import Interrupted, RunStopped
 from mhc.training.run import train
@@ -72,12 +72,12 @@ class Study:
         for name, part in splits.items():
             if (file := self.out / f"{name}.txt").exists() and file.read_bytes() != part.encode():
                 raise UsageError(f"this study would overwrite {file}: choose another --out")
-            with written_whole(file) as partial:
+            with atomic_write(file) as partial:
                 partial.write_bytes(part.encode())
         self._warm_up()
         runs = self.seeds + len(self.rates) / 2  # A tuning run is half as long.
         steps = args.steps or max(FEWEST_STEPS, int(60 * args.minutes / runs / sum(self.step_seconds.values())))
-        with written_whole(path) as partial:
+        with atomic_write(path) as partial:
             partial.write_text(json.dumps({"asked": asked, "steps": steps}, indent=2))
         return steps
 
@@ -166,7 +166,7 @@ def write_figure(arms: Sequence[Arm], path: Path) -> None:
     figure.axes[0].set_ylabel("validation loss")
     lines = [Line2D([], [], **plots.line_style(index)) for index in range(len(arms))]
     figure.legend(lines, [arm.label for arm in arms], loc="outside lower center", ncols=len(arms), frameon=False)
-    with written_whole(path) as partial:
+    with atomic_write(path) as partial:
         figure.savefig(partial, format="png", dpi=110)
 
 

@@ -25,7 +25,7 @@ def add_train(command: AddCommand) -> None:
 
 
 def train(args: argparse.Namespace) -> int:
-    from mhc.training.app import main
+    from mhc.training.cli.app import main
 
     return main(args.settings)
 
@@ -37,7 +37,7 @@ def add_plan(command: AddCommand) -> None:
 
 
 def plan(args: argparse.Namespace) -> None:
-    from mhc.training.plan import compose_settings, make_plan
+    from mhc.plan.planner import compose_settings, make_plan
 
     result = make_plan(compose_settings(args.settings))
     print(json.dumps(result.summary()) if args.json else result)
@@ -150,8 +150,8 @@ def add_doctor(command: AddCommand) -> None:
 
 
 def doctor(args: argparse.Namespace) -> int:
-    from mhc.diagnostics.doctor import examine
-    from mhc.diagnostics.qualify import qualify
+    from mhc.doctor.full import qualify
+    from mhc.doctor.quick import examine
 
     if args.out is not None and not args.full:
         raise UsageError("--out is for the full report: add --full")

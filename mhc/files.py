@@ -18,7 +18,7 @@ def cache_dir() -> Path:
 
 
 @contextmanager
-def written_whole(target: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic_write(target: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a path to create as a file or folder; it takes `target`'s name only if the block succeeds.
 
     The path is a hidden sibling, `.NAME.*.partial`, as a rename is atomic only within one file system.

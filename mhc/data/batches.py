@@ -5,6 +5,7 @@ import math
 import struct
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,25 @@ from mhc.errors import UsageError
 
 MAX_VALIDATION_TOKENS = 150_000
 IGNORE_INDEX = -100  # What cross_entropy skips by default.
+
+
+class Batch(NamedTuple):
+    """Each tensor is int64 [sequences, seq_len]. A target of -100 is ignored."""
+
+    inputs: Tensor
+    targets: Tensor
+    document_ids: Tensor | None = None
+
+    def target_count(self) -> Tensor:
+        return (self.targets != IGNORE_INDEX).sum()
+
+    def split(self, size: int) -> list["Batch"]:
+        """Micro-batches of `size` sequences."""
+        starts = range(0, len(self.inputs), size)
+        return [self._make(None if part is None else part[i : i + size] for part in self) for i in starts]
+
+    def to(self, device: torch.device | str) -> "Batch":
+        return self._make(None if part is None else part.to(device) for part in self)
 
 
 def split(tokens: Tokens, val_fraction: float, seq_len: int) -> tuple[Tokens, Tokens]:

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from mhc.data.memo import private_folder, remembered
 from mhc.data.shards import Tokens
+from mhc.data.stat_cache import private_folder, remembered
 from mhc.errors import UsageError
-from mhc.files import cache_dir, written_whole
+from mhc.files import atomic_write, cache_dir
 
 # Part of every key. Raise it when the layout changes, or the tokens that some file gives.
 FORMAT_VERSION = 1
@@ -64,7 +64,7 @@ def cached(key: str, vocab_size: int, blocks: Callable[[], Iterable[Block]]) -> 
 
 def _write(path: Path, id_bytes: int, blocks: Iterable[Block]) -> Corpus:
     sha256, crc, documents = hashlib.sha256(), 0, 0
-    with written_whole(path) as partial, partial.open("wb") as file:
+    with atomic_write(path) as partial, partial.open("wb") as file:
         file.seek(_HEADER_BYTES)
         for ids, begun in blocks:
             stored = ids.astype(f"<u{id_bytes}", copy=False).data

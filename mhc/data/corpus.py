@@ -11,10 +11,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from mhc.data import memo
+from mhc.data import stat_cache
 from mhc.data.cache import Block, Corpus, cached
+from mhc.data.chunks import tokenize
 from mhc.data.compression import COMPRESSED_SUFFIXES, Progress, unpacked
-from mhc.data.pieces import tokenize
 from mhc.data.pretokenized import id_blocks, mapped
 from mhc.data.records import json_texts, parquet_texts, table_texts
 from mhc.data.sources import Source, find_files, without
@@ -70,24 +70,24 @@ def prepare(
                 return corpus
         raise empty
 
-    stamps = memo.stamps(files)
+    stamps = stat_cache.stamps(files)
     options = [bound] if pretokenized else [tokenizer.state() | {"name": ""}, field, codec]
-    key = memo.remembered([options, list(kinds.values())], files, lambda: _key(kinds, options, codec, progress))
+    key = stat_cache.remembered([options, list(kinds.values())], files, lambda: _key(kinds, options, codec, progress))
 
     def blocks() -> Iterator[Block]:
         count = 0
         # Closed here, so that the bar is gone before an error is printed.
-        with memo.warnings_kept(key), closing(_tracked(files, "Tokenising", progress)) as tracked:
+        with stat_cache.warnings_kept(key), closing(_tracked(files, "Tokenising", progress)) as tracked:
             documents = _documents(tracked, kinds, field, codec)
             for ids, begun in id_blocks(tracked, bound) if pretokenized else tokenize(documents, tokenizer):
                 count += len(ids)
                 yield ids, begun
         if not count:
             raise empty
-        memo.check_unchanged(files, stamps)  # Or these tokens would be cached under another content's key.
+        stat_cache.check_unchanged(files, stamps)  # Or these tokens would be cached under another content's key.
 
     corpus = cached(key, bound, blocks)
-    memo.warn_again(key)
+    stat_cache.warn_again(key)
     return corpus
 
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from mhc.data.cache import Block, Corpus
 from mhc.data.compression import Progress, read_blocks
-from mhc.data.memo import remembered
 from mhc.data.shards import Shard, ShardedTokens
+from mhc.data.stat_cache import remembered
 from mhc.errors import UsageError
 
 # llm.c's header is 256 int32: magic, version, token count, then zeros.

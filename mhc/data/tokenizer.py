@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mhc.errors import UsageError, require
-from mhc.files import written_whole
+from mhc.files import atomic_write
 
 STATE_VERSION = 1
 STATE_FILE = "mhc-tokenizer.json"
@@ -59,7 +59,7 @@ class Tokenizer(ABC):
         files = {DEFINITION_FILE: state.pop("definition")} if "definition" in state else {}
         files[STATE_FILE] = json.dumps(state, indent=2) + "\n"
         for name, content in files.items():
-            with written_whole(Path(folder, name)) as partial:
+            with atomic_write(Path(folder, name)) as partial:
                 partial.write_text(content, encoding="utf-8")
 
 

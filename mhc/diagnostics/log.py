@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mhc.diagnostics.health import Health
-from mhc.files import written_whole
+from mhc.files import atomic_write
 
 HEALTH_FILE = "health.jsonl"
 
@@ -37,7 +37,7 @@ def keep_readings(path: Path, step: int) -> None:
     """Drop the readings after `step`: a resumed run takes those steps again."""
     if path.exists():
         lines = [_line(reading) for reading in read_readings(path) if reading["step"] <= step]
-        with written_whole(path) as partial:
+        with atomic_write(path) as partial:
             partial.write_text("".join(lines), "utf-8")
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mhc.files import written_whole
+from mhc.files import atomic_write
 
 Cells = dict[str, str]
 STEP_COLUMNS = ("step", "tokens", "seconds", "loss", "val_loss", "grad_norm", "lr", "tokens_per_s", "peak_memory_mb")
@@ -113,7 +113,7 @@ class MetricsFile:
 
     def _replace(self, rows: list[Cells]) -> None:
         with (
-            written_whole(self.path) as partial,
+            atomic_write(self.path) as partial,
             partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
         ):
             writer = csv.DictWriter(file, self.columns, lineterminator="\n")

@@ -23,7 +23,7 @@ from mhc.nn.dispatcher import Rows
 from mhc.nn.experts import sorted_rows
 from mhc.ops import checks
 from mhc.ops.library import autocast_dtype, by_token, full_precision
-from mhc.ops.streams import ReadState
+from mhc.ops.streams.read_write import ReadState
 from mhc.private import recomputing
 
 Layers = dict[tuple[str, str], Totals]  # keyed by "connections" or "experts", and the module's name

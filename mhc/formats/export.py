@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mhc.data import Tokenizer
 from mhc.errors import UsageError
-from mhc.files import written_whole
+from mhc.files import atomic_write
 from mhc.formats import safetensors, tensor_cache
 from mhc.formats.architecture import TARGET, kind_of
 from mhc.formats.checkpoint import StoredTensor
@@ -95,7 +95,7 @@ def write_export(
         weights |= {n: w.to(DTYPES[dtype]) for n, w in weights.items() if w.dtype.is_floating_point and n not in kept}
     header = {"format_version": FORMAT_VERSION, "format": format, "seq_len": seq_len}
     summary: dict[str, Any] = {}
-    with written_whole(target) as folder:
+    with atomic_write(target) as folder:
         folder.mkdir()
         if format != "transformers":
             write_json(folder / CONFIG_FILE, header | {"model": dict(model_config)})
@@ -194,7 +194,7 @@ def check_request(
     if dtype is not None:
         checks.one_of("dtype", dtype, DTYPES)
     if shard_bytes is not None:
-        checks.whole("the shard size in bytes", shard_bytes)
+        checks.integer("the shard size in bytes", shard_bytes)
         if format == "onnx":
             raise UsageError("ONNX has no shards: leave out the shard size")
     if encoding != "raw" and format != "tensor-cache":

@@ -65,7 +65,7 @@ def build(
 ) -> MoE:
     """An MoE that `fill` can make equal to the source. Only the source's shapes are read."""
     for name, value in (("num_experts", num_experts), ("top_k", top_k), ("split", split)):
-        checks.whole(name, value)
+        checks.integer(name, value)
     (own, dim, hidden_dim), options = source.down.shape, dict(options)
     if hidden_dim % split:
         raise UsageError(f"split={split} does not divide the block's hidden width, {hidden_dim}")

@@ -11,7 +11,7 @@ from mhc.backends.interface import compute_dtype, matmul_dtype
 from mhc.backends.portable.dense import rotate
 from mhc.models.layers import Linear, RMSNorm
 from mhc.models.packing import Packing, attend
-from mhc.ops.dense import attention, attention_is_fused
+from mhc.ops.dense.fused import attention, attention_is_fused
 from mhc.ops.library import full_precision
 
 

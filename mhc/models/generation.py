@@ -37,11 +37,11 @@ def generate(
     window: the most tokens the model sees, such as its training length, past which rotary positions fail.
         A row that has filled it starts again from the latest half.
     """
-    checks.whole("max_new_tokens", max_new_tokens, 0)
+    checks.integer("max_new_tokens", max_new_tokens, 0)
     checks.number("temperature", temperature, zero=True)
     for name, value in (("top_k", top_k), ("window", window)):
         if value is not None:
-            checks.whole(name, value)
+            checks.integer(name, value)
     if ids.ndim != 2 or ids.shape[1] == 0:
         raise UsageError(f"ids must be [batch, length] with at least one token, not {list(ids.shape)}")
     generator = None if seed is None else torch.Generator().manual_seed(seed)

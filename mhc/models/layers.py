@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from mhc import ops
-from mhc.ops.dense import rms_norm
+from mhc.ops.dense.fused import rms_norm
 
 
 class Linear(nn.Linear):

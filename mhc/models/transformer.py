@@ -28,7 +28,7 @@ from mhc.nn import (
 )
 from mhc.nn.parts import Balancer, Loss, Score, Selector, Spec
 from mhc.ops import checks
-from mhc.ops.cross_entropy import IGNORED
+from mhc.ops.cross_entropy import IGNORE_INDEX
 
 STREAM_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 MOE_KEYWORDS = (
@@ -217,13 +217,13 @@ class Transformer(nn.Module):
         checks.indices("targets", targets)
         checks.shape("targets", targets, h.shape[:2], h)
         if mask is not None:
-            targets = torch.where(mask.bool(), targets, IGNORED)
+            targets = torch.where(mask.bool(), targets, IGNORE_INDEX)
         if isinstance(self.head, Head | TiedHead):
             return self.head(h, targets)
         logits = self.head(h).flatten(0, 1).float()  # A user's own head, or ours inside an adapter.
-        return F.cross_entropy(logits, targets.flatten().long(), reduction="sum") / (targets != IGNORED).sum().clamp(
-            min=1
-        )
+        return F.cross_entropy(logits, targets.flatten().long(), reduction="sum") / (
+            targets != IGNORE_INDEX
+        ).sum().clamp(min=1)
 
 
 def _connection(kind: Any, dim: int, branch: nn.Module, **options: Any) -> HyperConnection:
@@ -236,19 +236,19 @@ def _connection(kind: Any, dim: int, branch: nn.Module, **options: Any) -> Hyper
 def _checked(keywords: dict[str, Any]) -> dict[str, Any]:
     """The keywords as plain data, after the checks that no layer makes."""
     for name in ("vocab_size", "dim", "layers", "heads", "top_k", "hidden_dim"):
-        checks.whole(name, keywords[name])
+        checks.integer(name, keywords[name])
     for name in ("recompute", "learned_reduce", "qk_norm", "tie_embeddings", "single_pass"):
         checks.one_of(name, keywords[name], (True, False))
     for name in ("rope_base", "init_std"):
         checks.number(name, keywords[name])
     for name in ("hash_layers", "dense_layers"):
-        checks.whole(name, keywords[name], 0, keywords["layers"])
+        checks.integer(name, keywords[name], 0, keywords["layers"])
     for name in ("kv_heads", "dense_hidden_dim"):
         if keywords[name] is not None:
-            checks.whole(name, keywords[name])
+            checks.integer(name, keywords[name])
     if keywords["heads"] % (keywords["kv_heads"] or 1):
         raise UsageError(f"kv_heads ({keywords['kv_heads']}) must divide heads ({keywords['heads']})")
-    checks.whole("shared_experts", keywords["shared_experts"], 0)
+    checks.integer("shared_experts", keywords["shared_experts"], 0)
     if not (parts.is_target(keywords["connection"]) or isinstance(keywords["connection"], type)):
         checks.one_of("connection", keywords["connection"], ("residual", *KINDS))
     if keywords["single_pass"] and (keywords["connection"] == "residual" or keywords["learned_reduce"]):

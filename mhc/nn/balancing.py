@@ -95,7 +95,7 @@ class QuantileBias:
     reach: ClassVar[float] = math.asinh(100 / 1e-4)
 
     def __post_init__(self) -> None:
-        checks.whole("bins", self.bins, 2)
+        checks.integer("bins", self.bins, 2)
 
     def shape(self, num_experts: int) -> tuple[int, ...]:
         return (num_experts, self.bins)

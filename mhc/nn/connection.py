@@ -19,9 +19,9 @@ from mhc.errors import UsageError
 from mhc.nn.precision import KeepsFloat32, assign, wide_empty
 from mhc.nn.streams import check_streams, weigh_streams
 from mhc.ops import checks
-from mhc.ops import streams as ops
-from mhc.ops.chain import Chain
-from mhc.ops.streams import ReadState
+from mhc.ops.streams import read_write as ops
+from mhc.ops.streams.chain import Chain
+from mhc.ops.streams.read_write import ReadState
 
 Observer = Callable[["HyperConnection", ReadState], None]
 
@@ -70,8 +70,8 @@ class HyperConnection(KeepsFloat32):
         super().__init__()
         self.dim, self.streams, self.layer_index = dim, streams, layer_index
         self.kind, self.sinkhorn_iters, self.eps, self.norm_eps = kind, sinkhorn_iters, eps, norm_eps
-        checks.whole("dim", dim)
-        checks.whole("layer_index", layer_index, 0)
+        checks.integer("dim", dim)
+        checks.integer("layer_index", layer_index, 0)
         ops.check_mixing(streams, self.mixing)
         if branch is not None and not callable(branch):
             raise UsageError(f"branch must be a module or a function, not {branch!r}")

@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from mhc.ops.routed import Received
+from mhc.ops.moe.routed import Received
 
 Value = TypeVar("Value")
 

@@ -10,15 +10,15 @@ from mhc.backends.portable.routing import widen
 from mhc.nn.dispatcher import Rows
 from mhc.ops import checks
 from mhc.ops.library import product_dtype
-from mhc.ops.routed import Received
-from mhc.ops.steps import TRAINABLE_QUANTS
+from mhc.ops.moe.routed import Received
+from mhc.ops.moe.steps import TRAINABLE_QUANTS
 
 
 class _Weights(nn.Module):
     def __init__(self, leading: tuple[int, ...], dim: int, hidden_dim: int, limit: float | None) -> None:
         super().__init__()
-        checks.whole("dim", dim)
-        checks.whole("hidden_dim", hidden_dim)
+        checks.integer("dim", dim)
+        checks.integer("hidden_dim", hidden_dim)
         if limit is not None:
             checks.number("swiglu_limit", limit)
         self.dim, self.hidden_dim, self.limit = dim, hidden_dim, limit
@@ -60,7 +60,7 @@ class Experts(_Weights):
         limit: float | None = None,
         expert_quant: str = "none",
     ) -> None:
-        checks.whole("num_experts", num_experts)
+        checks.integer("num_experts", num_experts)
         checks.one_of("quant", quant, TRAINABLE_QUANTS)
         checks.one_of("expert_quant", expert_quant, TRAINABLE_QUANTS)
         super().__init__((num_experts,), dim, hidden_dim, limit)

@@ -14,7 +14,7 @@ from mhc.nn.dispatcher import Dispatcher
 from mhc.nn.experts import Experts, SwiGLU, run_own_experts
 from mhc.nn.router import Router
 from mhc.ops import checks
-from mhc.ops.steps import TRAINABLE_QUANTS
+from mhc.ops.moe.steps import TRAINABLE_QUANTS
 
 
 class MoE(nn.Module):
@@ -50,7 +50,7 @@ class MoE(nn.Module):
     ) -> None:
         super().__init__()
         _check_keywords(routing)
-        checks.whole("shared_experts", shared_experts, 0)
+        checks.integer("shared_experts", shared_experts, 0)
         checks.one_of("quant", quant, TRAINABLE_QUANTS)
         self.dim, self._quant, self.own_experts = dim, quant, experts is not None
         self.router = Router(dim, num_experts, top_k, score=score, capacity_factor=capacity_factor, **routing)

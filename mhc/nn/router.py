@@ -15,9 +15,9 @@ from mhc import private
 from mhc.backends.interface import compute_dtype
 from mhc.errors import UsageError
 from mhc.nn import parts
-from mhc.nn.ledger import Ledger
 from mhc.nn.parts import Balancer, Loss, Score, Selector, Spec
 from mhc.nn.precision import KeepsFloat32, assign, wide_empty
+from mhc.nn.router_state import Ledger
 from mhc.nn.selection import HashTable, Routing, count_slots, drop_overflow
 from mhc.ops import checks
 from mhc.ops.library import full_precision
@@ -58,9 +58,9 @@ class Router(KeepsFloat32):
         drop_in_eval: bool = False,
     ) -> None:
         super().__init__()
-        checks.whole("dim", dim)
-        checks.whole("num_experts", num_experts)
-        checks.whole("top_k", top_k, 1, num_experts)
+        checks.integer("dim", dim)
+        checks.integer("num_experts", num_experts)
+        checks.integer("top_k", top_k, 1, num_experts)
         score = parts.instantiate(score) if parts.is_target(score) else score  # type: ignore[arg-type]
         if not callable(score):
             checks.one_of("score", score, SCORES)

@@ -14,7 +14,7 @@ from mhc.backends import portable, requested
 from mhc.backends.portable.routing import sort_ids
 from mhc.errors import UsageError
 from mhc.ops import checks
-from mhc.ops.steps import top_k_op
+from mhc.ops.moe.steps import top_k_op
 
 
 @dataclass
@@ -66,8 +66,8 @@ class GroupLimited:
     keep: int
 
     def check(self, num_experts: int, top_k: int) -> None:
-        checks.whole("groups", self.groups)
-        checks.whole("keep", self.keep, 1, self.groups)
+        checks.integer("groups", self.groups)
+        checks.integer("keep", self.keep, 1, self.groups)
         if num_experts % self.groups:
             raise UsageError(f"{num_experts} experts do not divide into {self.groups} groups")
         if self.keep * num_experts // self.groups < top_k:
@@ -91,7 +91,7 @@ class HashTable:
     seed: int = 0
 
     def check(self, num_experts: int, top_k: int) -> None:
-        checks.whole("vocab_size", self.vocab_size)
+        checks.integer("vocab_size", self.vocab_size)
 
     def table(self, num_experts: int, top_k: int) -> Tensor:
         """[vocab_size, k]. Each run of E ids uses every expert k times, so neighbouring (common) ids spread out."""

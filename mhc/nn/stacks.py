@@ -15,7 +15,7 @@ from mhc.errors import UsageError
 from mhc.nn.connection import Carry, HyperConnection
 from mhc.nn.streams import check_streams, weigh_streams
 from mhc.ops import checks
-from mhc.ops.chain import Chain
+from mhc.ops.streams.chain import Chain
 
 
 class HyperSequential(nn.Module):

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mhc.errors import UsageError
-from mhc.nn.ledger import Entry
 from mhc.nn.router import Router
+from mhc.nn.router_state import Entry
 from mhc.ops import checks
 from mhc.ops.library import full_precision
 

@@ -10,12 +10,12 @@ from mhc.errors import UsageError
 from mhc.nn.precision import KeepsFloat32, wide_empty
 from mhc.ops import checks
 from mhc.ops.library import full_precision
-from mhc.ops.streams import MOST_STREAMS
+from mhc.ops.streams.read_write import MOST_STREAMS
 
 
 def expand_streams(x: Tensor, streams: int) -> Tensor:
     """[..., dim] -> [..., streams, dim]: every stream starts as a copy of x."""
-    checks.whole("streams", streams, 2, MOST_STREAMS)
+    checks.integer("streams", streams, 2, MOST_STREAMS)
     return x.unsqueeze(-2).expand(*x.shape[:-1], streams, x.shape[-1]).contiguous()
 
 
@@ -45,8 +45,8 @@ class ReduceStreams(KeepsFloat32):
         self, dim: int, streams: int, learned: bool = False, *, eps: float = 1e-6, norm_eps: float = 1e-6
     ) -> None:
         super().__init__()
-        checks.whole("dim", dim)
-        checks.whole("streams", streams, 2, MOST_STREAMS)
+        checks.integer("dim", dim)
+        checks.integer("streams", streams, 2, MOST_STREAMS)
         self.dim, self.streams, self.learned, self.eps, self.norm_eps = dim, streams, learned, eps, norm_eps
         if learned:
             self.weight = nn.Parameter(wide_empty(streams, streams * dim))

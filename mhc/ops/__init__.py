@@ -1,11 +1,11 @@
 """Each op once: argument checks, autograd and `torch.library` registration. A back end does the arithmetic."""
 
-from mhc.ops.experts import grouped_linear, linear, swiglu
-from mhc.ops.init_routing import moe_init_routing_quant
-from mhc.ops.routed import routed_swiglu
-from mhc.ops.routing import Dispatched, combine, dispatch
-from mhc.ops.stochastic import sinkhorn, sinkhorn_knopps
-from mhc.ops.streams import read_streams, write_streams
+from mhc.ops.moe.experts import grouped_linear, linear, swiglu
+from mhc.ops.moe.init_routing import moe_init_routing_quant
+from mhc.ops.moe.routed import routed_swiglu
+from mhc.ops.moe.routing import Dispatched, combine, dispatch
+from mhc.ops.streams.read_write import read_streams, write_streams
+from mhc.ops.streams.sinkhorn import sinkhorn, sinkhorn_knopps
 
 __all__ = [
     "Dispatched",

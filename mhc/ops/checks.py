@@ -15,7 +15,7 @@ from mhc.errors import UsageError
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def whole(name: str, value: object, least: int = 1, most: float = math.inf) -> None:
+def integer(name: str, value: object, least: int = 1, most: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral | torch.SymInt) or not least <= value <= most:  # type: ignore[operator]
         span = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
         raise UsageError(f"{name} must be a whole number {span}, not {value!r}")

@@ -15,10 +15,10 @@ from mhc.backends import choose, portable, requested
 from mhc.backends.interface import Call, compute_dtype, matmul_dtype
 from mhc.errors import UsageError
 from mhc.ops import checks
+from mhc.ops.dense.linear import matmul
 from mhc.ops.library import full_precision, intercepted, product_dtype
-from mhc.ops.plain_linear import matmul
 
-IGNORED = -100
+IGNORE_INDEX = -100
 # A chunk has about this many logits: on a CPU few enough to stay in cache, elsewhere enough to hide the launches.
 CPU_LOGITS, DEVICE_LOGITS = 2**22, 2**25
 # Every chunk reads the whole weight and adds to its whole gradient, which fewer tokens would not repay.
@@ -42,7 +42,7 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 def _shares(targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The targets with 0 for those ignored, and each token's share of the mean: both [T, 1]."""
-    counted = (targets != IGNORED)[:, None]
+    counted = (targets != IGNORE_INDEX)[:, None]
     return targets[:, None] * counted, counted.to(dtype) / counted.sum().clamp(min=1)
 
 
@@ -53,7 +53,7 @@ def _in_chunks(
     wide, vocab, on_cpu = compute_dtype(dtype), len(weight), x.device.type == "cpu"
     targets, shares = _shares(targets, wide)
     if on_cpu and ((targets < 0) | (targets >= vocab)).any():
-        raise UsageError(f"targets must be from 0 to {vocab - 1}, or {IGNORED} to be ignored")
+        raise UsageError(f"targets must be from 0 to {vocab - 1}, or {IGNORE_INDEX} to be ignored")
     # No loss scale is known yet to lift small probabilities into fp16's range, so its gradients use bf16.
     grad_dtype = torch.bfloat16 if dtype == torch.float16 else dtype
     head = weight.to(dtype)

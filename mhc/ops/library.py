@@ -22,7 +22,7 @@ from torch.autograd.forward_ad import unpack_dual
 from mhc import private
 
 Function = Callable[..., Any]
-_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 CACHE_TAG = "mhc-" + hashlib.sha256(_SOURCE).hexdigest()[:12]
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 

@@ -1,7 +1,7 @@
 """Data, expert and pipeline parallelism on `torch.distributed`."""
 
-from mhc.parallel.birth import initialize
 from mhc.parallel.gradients import clip_grad_norm_, no_sync
+from mhc.parallel.init import initialize
 from mhc.parallel.pipeline import Pipeline, pipeline_model
 from mhc.parallel.sharding import shard_model
 

@@ -18,8 +18,8 @@ from mhc.backends.portable.routing import take, widen
 from mhc.nn.dispatcher import Dispatcher, Pending, Rows
 from mhc.ops import checks
 from mhc.ops.library import port, product_dtype
-from mhc.ops.routed import Received
-from mhc.parallel import wire
+from mhc.ops.moe.routed import Received
+from mhc.parallel import all_to_all
 
 
 class AllToAllDispatcher(Dispatcher):
@@ -33,7 +33,7 @@ class AllToAllDispatcher(Dispatcher):
     def __init__(
         self, group: dist.ProcessGroup, num_experts: int, *, chunks: int = 1, quantize_all: bool = False
     ) -> None:
-        checks.whole("exchange_chunks", chunks)
+        checks.integer("exchange_chunks", chunks)
         self.group, self.ranks, self.chunks, self.quantize_all = group, group.size(), chunks, quantize_all
         self.held = num_experts // self.ranks
 
@@ -55,7 +55,7 @@ class AllToAllDispatcher(Dispatcher):
         return list(map(_Route.start, routes, packed, xs, shares))
 
     def collect(self, out: Tensor, rows: Rows) -> Pending[Tensor]:
-        returning = wire.transfer(rows.route.gather, rows.route.scatter_gradient, out)
+        returning = all_to_all.transfer(rows.route.gather, rows.route.scatter_gradient, out)
         return Pending(lambda: returning.wait()[0])
 
 
@@ -88,7 +88,7 @@ class _Route:
         return torch.stack([self.rows_by_rank, mine.sum(1, dtype=torch.int32)], dim=1)
 
     def start(self, packed: list[Tensor], x: Tensor, weights: Tensor) -> Pending[Rows]:
-        arriving = wire.transfer(partial(self._scatter_tokens, packed), self.gather, x, weights)
+        arriving = all_to_all.transfer(partial(self._scatter_tokens, packed), self.gather, x, weights)
 
         def wait() -> Rows:
             x, weights, ids, *quantised = arriving.wait()
@@ -99,7 +99,7 @@ class _Route:
     def scatter(self, packed: list[Tensor], *beside: Tensor) -> Pending[list[Tensor]]:
         """Send what `sort` gave. What is `beside` it goes exact: [N, k] -> [R, k]."""
         parts = [part[: sum(self.sent)] for part in packed]
-        return wire.all_to_all([*parts, *beside], self.sent, self.received, self.group)
+        return all_to_all.all_to_all([*parts, *beside], self.sent, self.received, self.group)
 
     def scatter_gradient(self, grad: Tensor) -> Pending[list[Tensor]]:
         arriving = self.scatter(self.sort(grad, self.other_quant))
@@ -112,7 +112,7 @@ class _Route:
             with use_backend(self.request):
                 in_order = self.dest.new_zeros(len(rows), 1)
                 parts = _encoded(ops.dispatch(rows, in_order, 1, quant=self.other_quant, check_ids=False))
-        returning, count = wire.all_to_all([*parts, *beside], self.received, self.sent, self.group), len(parts)
+        returning, count = all_to_all.all_to_all([*parts, *beside], self.received, self.sent, self.group), len(parts)
 
         def wait() -> list[Tensor]:
             back = returning.wait()

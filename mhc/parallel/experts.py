@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from mhc.nn import Experts, MoE
-from mhc.ops.routed import Received
+from mhc.ops.moe.routed import Received
 from mhc.parallel.exchange import AllToAllDispatcher
 from mhc.parallel.parameters import ToLocal
 

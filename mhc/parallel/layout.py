@@ -53,7 +53,7 @@ class Layout:
         key = self.prefix
         for name in ("stages", "experts", "shard", "stages_per_rank"):
             if getattr(self, name) is not None:
-                checks.whole(key + name, getattr(self, name))
+                checks.integer(key + name, getattr(self, name))
         checks.one_of(f"{key}schedule", self.schedule, tuple(SCHEDULES))
         if self.schedule == "1f1b" and self.local_stages > 1:
             raise UsageError(f"1f1b has one stage on a rank: for {key}stages_per_rank, set {key}schedule=interleaved")
@@ -94,7 +94,7 @@ class Layout:
         return micro_batches >= self.stages and (self.schedule == "1f1b" or micro_batches % self.stages == 0)
 
     def check_micro_batches(self, sequences: int, micro_batches: int) -> None:
-        checks.whole("micro_batches", micro_batches)
+        checks.integer("micro_batches", micro_batches)
         if sequences % micro_batches or not self.takes(micro_batches):
             fitting = _fitting(sequences, lambda count: sequences % count == 0 and self.takes(count))
             raise UsageError(

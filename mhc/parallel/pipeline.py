@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from mhc.errors import UsageError
 from mhc.models import KVCache, Transformer
-from mhc.ops import checks, deferred
+from mhc.ops import checks
+from mhc.ops.moe import deferred
 from mhc.parallel import sharding
 from mhc.parallel.gradients import local_part
 from mhc.parallel.layout import SCHEDULES, Layout
@@ -37,8 +38,8 @@ def pipeline_model(
     stages_per_rank: a rank holds this many separate runs of layers. It is 1 for 1f1b, and otherwise 2 by default.
     The rest is as in `shard_model`, among the ranks that hold the same layers.
     """
-    checks.whole("stages", stages, 2)
-    checks.whole("exchange_chunks", exchange_chunks)
+    checks.integer("stages", stages, 2)
+    checks.integer("exchange_chunks", exchange_chunks)
     if not isinstance(model, Transformer):
         raise UsageError(f"only mhc.models.Transformer can be cut into stages, not a {type(model).__name__}")
     sharding.check_model(model, experts, quantize_all, shard)

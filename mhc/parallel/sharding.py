@@ -18,11 +18,11 @@ from mhc.nn import Experts, MoE, set_balance_group
 from mhc.ops import checks
 from mhc.parallel.blocks import find_blocks
 from mhc.parallel.experts import shard_experts
+from mhc.parallel.fsdp import apply_fsdp, expert_axis
 from mhc.parallel.gradients import Reducer
 from mhc.parallel.layout import Layout
 from mhc.parallel.mesh import Meshes, expert_shards, given_meshes, world_meshes
 from mhc.parallel.parameters import distribute, expose_as_local, local, replace
-from mhc.parallel.units import apply_fsdp, expert_axis
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -56,7 +56,7 @@ def shard_model(
     gather_dtype: under autocast to this dtype, the blocks' matrices are gathered in it. Connections, routers,
         vectors and all outside the blocks keep theirs, and gradients are reduced in fp32.
     """
-    checks.whole("exchange_chunks", exchange_chunks)
+    checks.integer("exchange_chunks", exchange_chunks)
     if mesh is None and expert_mesh is None:
         check_model(model, experts, quantize_all, shard)
         Layout(dist.get_world_size(), shard=shard, experts=experts).check()
@@ -115,10 +115,10 @@ def check_model(
     model: nn.Module, experts: int, quantize_all: bool, shard: int | None = None, ranks: int | None = None
 ) -> None:
     """All that can be refused is refused before the model changes, and before any rank waits for another."""
-    checks.whole("experts", experts)
+    checks.integer("experts", experts)
     checks.one_of("quantize_all", quantize_all, (True, False))
     if shard is not None:
-        checks.whole("shard", shard)
+        checks.integer("shard", shard)
     if not (dist.is_available() and dist.is_initialized()):
         raise UsageError(
             "shard_model needs a process group: start with torchrun, and call torch.distributed.init_process_group()"

@@ -6,7 +6,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mhc.training.balancing import Balancing
+    from mhc.training.callbacks.balancing import Balancing
 
 __all__ = ["Balancing"]
 
@@ -14,7 +14,7 @@ __all__ = ["Balancing"]
 def __getattr__(name: str) -> Any:
     """Lightning is slow to load, and a typo in the settings should not wait for it."""
     if name == "Balancing":
-        from mhc.training.balancing import Balancing
+        from mhc.training.callbacks.balancing import Balancing
 
         return Balancing
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

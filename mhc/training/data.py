@@ -11,16 +11,13 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 
 from mhc import data
-from mhc.data.batches import check_training, shares
+from mhc.data.batches import Batch, check_training, shares
 from mhc.data.shards import Tokens
 from mhc.data.sources import Source, source_names, warn_of_overlap
 from mhc.errors import UsageError
 from mhc.formats.load import find_tokenizer
 from mhc.training.ranks import launcher_rank
 from mhc.training.settings import Config
-
-# Inputs, targets and, with data.mask_documents, document ids; each int64 [sequences, seq_len].
-Batch = tuple[Tensor, ...]
 
 
 @dataclass
@@ -198,4 +195,4 @@ def _identity(names: list[str], records: list[dict[str, Any]]) -> dict[str, Any]
 
 
 def _with_documents(batch: tuple[Tensor, Tensor], end_id: int | None) -> Batch:
-    return batch if end_id is None else (*batch, data.document_ids(batch[0], end_id))
+    return Batch(*batch, None if end_id is None else data.document_ids(batch[0], end_id))

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from mhc import parallel
 from mhc.backends.cpu import memory
+from mhc.data.batches import Batch
 from mhc.models import Transformer
-from mhc.training.data import Batch
 from mhc.training.settings import Config
 from mhc.training.step import Passes
 
@@ -38,10 +38,8 @@ class PipelinePasses(Passes):
     """The passes of a `parallel.Pipeline`, whose schedule takes all micro-batches at once."""
 
     def train(self, batch: Batch) -> Tensor:
-        inputs, targets, *documents = batch
+        inputs, targets, documents = batch
         micro_batches = len(inputs) // (self.micro_batch_size or 1)
-        losses = self.objective.model.forward_backward(
-            inputs, targets, micro_batches, document_ids=documents[0] if documents else None
-        ).cumsum(0)
+        losses = self.objective.model.forward_backward(inputs, targets, micro_batches, document_ids=documents).cumsum(0)
         self.backward(losses[1].clone().requires_grad_())  # It has no graph: this only runs Lightning's hooks.
         return losses

@@ -78,7 +78,7 @@ def evaluate(
     with torch.no_grad(), torch.autocast(device.type, _AUTOCAST.get(precision), precision in _AUTOCAST):
         for batch in tqdm(loader, "Scoring", unit="batch", leave=False, disable=not progress):
             targets = int((batch[1] != IGNORE_INDEX).sum())
-            nats += objective.cross_entropy(*(part.to(device) for part in batch)).item() * targets
+            nats += objective.cross_entropy(*batch.to(device)).item() * targets
             count += targets
     loss = nats / count
     if not loss < 700:  # Also NaN, which JSON cannot hold.

@@ -14,11 +14,12 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.optim import Optimizer
 
 import mhc
+from mhc.data.batches import Batch
 from mhc.formats.checkpoint import FORMAT_VERSION
 from mhc.parallel import gradients
 from mhc.training import private, ranks
 from mhc.training.blocks import wrap_blocks
-from mhc.training.data import Batch, TextData
+from mhc.training.data import TextData
 from mhc.training.distribution import PipelinePasses, distribute
 from mhc.training.hardware import seed_device
 from mhc.training.models import build_model
@@ -132,7 +133,7 @@ class LanguageModel(LightningModule):
             norm = gradients.grad_norm(self.model)
         else:
             norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-        losses = ranks.total(self._losses)
+        losses = ranks.all_reduce_sum(self._losses)
         loss, with_routers, grad_norm = torch.cat([losses, norm.to(losses)[None]]).tolist()  # The one host sync.
         loss = loss / self.trainer.world_size if math.isfinite(with_routers) else with_routers
         self.result = StepResult(loss, grad_norm, optimizer.param_groups[0]["lr"])
@@ -161,7 +162,7 @@ class LanguageModel(LightningModule):
         training = self.model.training
         self.model.eval()
         with self.trainer.precision_plugin.forward_context():
-            sums = [self.passes.validate(tuple(part.to(self.device) for part in batch)) for batch in batches]
+            sums = [self.passes.validate(batch.to(self.device)) for batch in batches]
         self.model.train(training)
         return validation_losses([sums], {"all": 1.0})["val_loss"]
 
@@ -186,7 +187,7 @@ class LanguageModel(LightningModule):
     def _count_skipped_step(self, batch: Batch) -> None:
         progress, result = self.progress, self.result
         progress.skipped += 1
-        ranks.say(f"step {progress.step} skipped: loss {result.loss:.4g}, gradient norm {result.grad_norm:.4g}")
+        ranks.log(f"step {progress.step} skipped: loss {result.loss:.4g}, gradient norm {result.grad_norm:.4g}")
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         if scaler is not None and math.isfinite(result.loss) and scaler.get_scale() > 1:
             return  # fp16 finds its loss scale by overflowing.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mhc.parallel import Pipeline
 from mhc.training import ranks
-from mhc.training.state import local_part
+from mhc.training.checkpoint.state import local_part
 
 
 def find_culprit(model: nn.Module, forward_and_backward: Callable[[], object]) -> str:

@@ -43,7 +43,7 @@ def launcher_rank() -> int:
     return int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
 
 
-def say(message: str) -> None:
+def log(message: str) -> None:
     """Print on rank 0, above the progress bar."""
     if rank() == 0:
         tqdm.write(message)
@@ -80,7 +80,7 @@ def on_first_rank(action: Callable[[], T]) -> T:
     return results[0]
 
 
-def largest(value: int, device: torch.device) -> int:
+def all_reduce_max(value: int, device: torch.device) -> int:
     """The maximum over ranks; cheap enough for every step."""
     if not distributed():
         return value
@@ -89,7 +89,7 @@ def largest(value: int, device: torch.device) -> int:
     return int(tensor)
 
 
-def total(values: Tensor) -> Tensor:
+def all_reduce_sum(values: Tensor) -> Tensor:
     """Sum `values` over the ranks, in place."""
     if distributed():
         dist.all_reduce(values)

@@ -17,23 +17,23 @@ from mhc import backends
 from mhc.errors import UsageError
 from mhc.nn import MoE
 from mhc.training import private
-from mhc.training.callbacks import build_callbacks, check_monitors
-from mhc.training.checkpoints import Checkpoints
-from mhc.training.cluster import adopt_slurm_ranks, ranks_together, started_as_a_rank
-from mhc.training.folder import RunFolder
+from mhc.training.callbacks.health import HealthLog
+from mhc.training.callbacks.loggers import Loggers
+from mhc.training.callbacks.metrics import Metrics
+from mhc.training.callbacks.summary import Summary
+from mhc.training.callbacks.user import build_callbacks, check_monitors
+from mhc.training.checkpoint.callback import Checkpoints
+from mhc.training.checkpoint.run_dir import RunFolder
 from mhc.training.hardware import Hardware, choose_hardware, reset_peak_memory
-from mhc.training.health import HealthLog
-from mhc.training.launch import launch
-from mhc.training.loggers import Loggers
-from mhc.training.memory import check_batch_memory, check_host_memory, explained_if_out_of_memory
-from mhc.training.metrics import Metrics
+from mhc.training.launch.cluster import adopt_slurm_ranks, ranks_together, started_as_a_rank
+from mhc.training.launch.launcher import launch
+from mhc.training.launch.signals import outliving_the_reader
 from mhc.training.models import describe_model, outline
 from mhc.training.module import LanguageModel
+from mhc.training.oom import check_batch_memory, check_host_memory, explained_if_out_of_memory
 from mhc.training.optim import hidden_matrices
 from mhc.training.presets import model_kind, with_defaults
 from mhc.training.settings import TRAINER_EXTRAS, Config, check_layout, check_settings
-from mhc.training.signals import outliving_the_reader
-from mhc.training.summary import Summary
 from mhc.training.validation import RunData
 
 

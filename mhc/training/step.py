@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 import mhc
-from mhc.data.batches import IGNORE_INDEX
+from mhc.data.batches import IGNORE_INDEX, Batch
 from mhc.nn import Router
 from mhc.parallel import no_sync
-from mhc.training.data import Batch
 from mhc.training.objective import Objective
 
 
@@ -50,8 +49,8 @@ class Passes:
 
     def _split(self, batch: Batch) -> Iterator[Batch]:
         """Equal parts: the settings' check has seen to that."""
-        size = self.micro_batch_size or len(batch[0])
-        return zip(*(part.split(size) for part in batch), strict=True)
+        size = self.micro_batch_size or len(batch.inputs)
+        return iter(batch.split(size))
 
 
 def _widened(values: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mhc.data.batches import Batch
 from mhc.training import ranks
-from mhc.training.data import Batch, TextData
+from mhc.training.data import TextData
 
 
 class RunData(TextData):
@@ -36,7 +37,7 @@ def validation_losses(sums: list[list[Tensor]], shares: Mapping[str, float]) -> 
     """
     losses = {}
     for name, batches in zip(shares, sums, strict=True):
-        loss, count = ranks.total(torch.cat(batches)).cpu().double().sum(0)  # MPS and NPUs have no float64.
+        loss, count = ranks.all_reduce_sum(torch.cat(batches)).cpu().double().sum(0)  # MPS and NPUs have no float64.
         losses[name] = float(loss / count)
     each = {f"val_loss/{name}": loss for name, loss in losses.items() if len(losses) > 1}
     return {"val_loss": sum(share * losses[name] for name, share in shares.items() if share)} | each

@@ -10,7 +10,7 @@ from mhc import cli, ops
 from mhc.backends import UnavailableError, choice, cpu, used
 from mhc.backends.cpu import loader
 from mhc.backends.interface import OPS
-from mhc.diagnostics import doctor
+from mhc.doctor import quick
 from mhc.errors import UsageError
 from tests import reference
 from tests.compare import assert_near, forward_backward
@@ -33,8 +33,8 @@ def transposed_write(new_process, monkeypatch):
 
 @pytest.fixture
 def quick_doctor(monkeypatch):
-    calls = doctor.typical_calls
-    monkeypatch.setattr(doctor, "typical_calls", lambda d: [call._replace(tokens=32, dim=32) for call in calls(d)])
+    calls = quick.typical_calls
+    monkeypatch.setattr(quick, "typical_calls", lambda d: [call._replace(tokens=32, dim=32) for call in calls(d)])
 
 
 def step():

@@ -8,7 +8,7 @@ import torch
 from mhc import ops, reference
 from mhc.backends.portable.routing import quantize
 from mhc.ops.library import port
-from mhc.ops.routed import Received
+from mhc.ops.moe.routed import Received
 from tests.compare import assert_near, forward_backward, relative_error
 from tests.contract.test_experts import BF16, FP16, FP32, expert_inputs
 

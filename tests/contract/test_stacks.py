@@ -5,7 +5,7 @@ import torch
 
 from mhc import reference
 from mhc.backends.interface import Mixing
-from mhc.ops.chain import Chain
+from mhc.ops.streams.chain import Chain
 from tests.contract.test_streams import BF16, FP16, FP32
 from tests.reference import parameters
 

@@ -7,7 +7,7 @@ import torch
 import mhc
 from mhc import ops
 from mhc.backends.interface import Mixing
-from mhc.ops.streams import linked_read, linked_write
+from mhc.ops.streams.read_write import linked_read, linked_write
 from tests import reference
 from tests.compare import assert_near, forward_backward
 

@@ -44,8 +44,8 @@ def test_records_get_the_librarys_ids_and_its_end_token(write, prepare, tokenize
 @pytest.mark.parametrize("name", END_TOKENS)
 @pytest.mark.parametrize("spaces", [True, False])
 def test_a_long_document_gets_the_ids_of_the_whole(write, prepare, tokenizer_files, prose, monkeypatch, name, spaces):
-    monkeypatch.setattr("mhc.data.pieces.PIECE_CHARS", 500)
-    monkeypatch.setattr("mhc.data.pieces._BATCH_CHARS", 3000)
+    monkeypatch.setattr("mhc.data.chunks.PIECE_CHARS", 500)
+    monkeypatch.setattr("mhc.data.chunks._BATCH_CHARS", 3000)
     words = [*re.findall(r"\w+| +|\W" if spaces else r"\w+|\S", prose), END_TOKENS[name]]
     text = "".join(random.Random(0).choices(words, k=6000))
     corpus = prepare(write("a.txt", text), tokenizer_files[name])

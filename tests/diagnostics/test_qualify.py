@@ -16,8 +16,9 @@ import torch
 from mhc import backends, cli
 from mhc.backends import choice, cpu
 from mhc.backends.interface import MODEL_OPS, Call, UnsupportedError
-from mhc.diagnostics import qualify
-from mhc.diagnostics.qualify import Size, Step, Worker, accuracy, perform, speed
+from mhc.doctor import accuracy, speed
+from mhc.doctor import full as qualify
+from mhc.doctor.full import Size, Step, Worker, perform
 from tests.backends.npu import device as ascend
 from tests.backends.npu.host import real_npu
 
@@ -213,7 +214,7 @@ import runpy, sys
 absent = "einops hydra lightning numpy omegaconf pytest safetensors tqdm transformers yaml"
 sys.modules.update(dict.fromkeys(absent.split()))
 import torch
-from mhc.diagnostics import qualify
+from mhc.doctor import full as qualify
 tiny, plan = qualify.Size(torch.device("cpu"), torch.float32, 64, 32), qualify.plan
 qualify.sizes = lambda device: ([tiny], tiny)
 qualify.doctor.devices = lambda: [(tiny.device, "a CPU")]
@@ -243,7 +244,7 @@ def test_it_needs_only_torch(starts, expected):
 ON_ASCEND = """
 import sys, torch
 from mhc import cli
-from mhc.diagnostics import qualify
+from mhc.doctor import full as qualify
 plan = qualify.plan
 qualify.sizes = lambda d: ([size := qualify.Size(d, torch.bfloat16, 19, 512)], size)
 qualify.plan = lambda device: plan(device)[: len(qualify.CASES)]

@@ -12,10 +12,11 @@ import pytest
 import yaml
 
 from mhc.cli import main
-from mhc.diagnostics import plots, report, tables
-from mhc.diagnostics.arms import ADDED, ADDED_TO_MODEL, group_arms
 from mhc.diagnostics.log import append_reading
-from mhc.diagnostics.runs import find_runs
+from mhc.report import page as report
+from mhc.report import plots, tables
+from mhc.report.groups import ADDED, ADDED_TO_MODEL, group_arms
+from mhc.report.runs import find_runs
 from tests.diagnostics.toys import Net, reading, streams
 
 

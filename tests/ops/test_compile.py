@@ -102,7 +102,7 @@ def test_an_exported_program_loads_after_the_ops_are_edited(tmp_path):
     model, x = layers(recompute=False).eval(), torch.ones(3, 4, 8)
     torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
     shutil.copytree(Path(mhc.__file__).parent, tmp_path / "mhc")
-    with (tmp_path / "mhc/ops/routed.py").open("a") as source:
+    with (tmp_path / "mhc/ops/moe/routed.py").open("a") as source:
         source.write("# edited\n")
     printed = subprocess.check_output([sys.executable, "-B", "-c", LOAD, "model.pt2"], cwd=tmp_path, text=True)
     assert float(printed) == pytest.approx(model(x).sum().item(), rel=1e-4)

@@ -8,7 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mhc
 from mhc import ops
-from mhc.ops import experts, routed, routing, stochastic, stream_ops
+from mhc.ops.moe import experts, routed, routing
+from mhc.ops.streams import registered as stream_ops
+from mhc.ops.streams import sinkhorn
 from tests import reference
 from tests.compare import assert_near, forward_backward
 from tests.contract.test_experts import expert_inputs
@@ -62,7 +64,7 @@ def registered():
     x, y, post, res = r(3, 4, 5), r(3, 5), r(3, 4), r(3, 4, 4)
     tokens, ids, *weights = expert_inputs(3, 5, 4, x.dtype)
     return {
-        "sinkhorn": (stochastic.sinkhorn_op, res, 5, 1e-6),
+        "sinkhorn": (sinkhorn.sinkhorn_op, res, 5, 1e-6),
         "read": (stream_ops.read_op, x, *reference.parameters(4, 5), *[None] * 5, "mhc", 5, 1e-6, 1e-6),
         "write": (stream_ops.write_op, x, y, post, res, None),
         "dispatch": (routing.dispatch_op, y, IDS, None, None, *bins, "none", False, True),

@@ -21,7 +21,7 @@ from benchmarks import exchange
 from examples import expert_parallel
 from mhc.diagnostics import HealthMonitor
 from mhc.errors import UsageError
-from mhc.ops import chain
+from mhc.ops.streams import chain
 from mhc.parallel import shard_model
 from mhc.training.muon import Muon
 

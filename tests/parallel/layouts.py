@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import mhc
 from mhc import parallel
-from mhc.ops import deferred
+from mhc.ops.moe import deferred
 from mhc.parallel.gradients import local_part
 from mhc.training.blocks import wrap_blocks
 from mhc.training.muon import Muon

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 
 from mhc.errors import UsageError
-from mhc.training.lifeline import Lifeline
+from mhc.training.launch.watchdog import Watchdog
 
 
 def all_alike():
     try:
-        with Lifeline("127.0.0.1"):
+        with Watchdog("127.0.0.1"):
             raise UsageError("no such corpus")
     except UsageError as error:
         return str(error)
@@ -21,7 +21,7 @@ def all_alike():
 
 def one(folder, rank, how):
     os.dup2(os.open(folder / "stderr.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-    with Lifeline("127.0.0.1"):
+    with Watchdog("127.0.0.1"):
         dist.barrier()
         if dist.get_rank() != rank:
             threading.Event().wait()  # As in an NCCL collective; gloo would notice a closed connection.

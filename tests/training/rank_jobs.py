@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from lightning.pytorch import Callback
 
-from mhc.training.app import main
+from mhc.training.checkpoint.state import local_part
+from mhc.training.cli.app import main
 from mhc.training.ranks import RunStopped
-from mhc.training.state import local_part
 from tests.training import jobs
 from tests.training.jobs import During, terminate
 

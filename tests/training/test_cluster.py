@@ -14,8 +14,8 @@ import torch.distributed as dist
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 from mhc.errors import UsageError
-from mhc.training.cluster import torchrun_variables
 from mhc.training.hardware import choose_hardware
+from mhc.training.launch.cluster import torchrun_variables
 from tests.parallel.launcher import launch
 from tests.training import failures, jobs
 from tests.training.slurm import batch_variables, srun_variables

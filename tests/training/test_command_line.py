@@ -11,9 +11,9 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
-from mhc.training.app import main
+from mhc.training.cli.app import main
+from mhc.training.cli.overrides import as_typed
 from mhc.training.ranks import Interrupted
-from mhc.training.text_settings import as_typed
 from tests.training import jobs
 from tests.training.jobs import During, column, terminate
 
@@ -152,7 +152,7 @@ def test_a_sweep_of_bad_jobs_leaves_no_folder(tmp_path):
 CTRL_C = """
 import os, signal, sys
 from lightning.pytorch import Callback
-from mhc.training.app import main
+from mhc.training.cli.app import main
 
 class Slow(Callback):
     def on_after_backward(self, trainer, module):

@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import mhc
 from mhc.errors import UsageError
 from mhc.training import Balancing
-from mhc.training.app import main
+from mhc.training.cli.app import main
 from mhc.training.ranks import Interrupted
 from tests.training import jobs, nets
 from tests.training.jobs import During, column, job, terminate

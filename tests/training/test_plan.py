@@ -16,8 +16,8 @@ from mhc import cli, parallel
 from mhc.parallel.gradients import local_part
 from mhc.parallel.layout import Layout
 from mhc.parallel.stages import Stage
-from mhc.training.estimate import RankEstimate, ranks_reached
-from mhc.training.plan import compose_settings, make_plan
+from mhc.plan.estimate import RankEstimate, ranks_reached
+from mhc.plan.planner import compose_settings, make_plan
 
 DOCS = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
 

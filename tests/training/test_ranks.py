@@ -19,7 +19,7 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import subproc
 import mhc
 from benchmarks import kills
 from mhc.formats.checkpoint import read_checkpoint
-from mhc.training.app import main
+from mhc.training.cli.app import main
 from tests.training import jobs
 from tests.training.jobs import column, tensors
 from tests.training.rank_jobs import PARITY, QUICK, Skew

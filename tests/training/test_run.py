@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 import mhc
 from mhc import data
 from mhc.models import Transformer
-from mhc.training.app import main
+from mhc.training.cli.app import main
 from tests.training import jobs
 from tests.training.jobs import column, job, rows, tensors
 

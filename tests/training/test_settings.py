@@ -8,7 +8,7 @@ import torch
 import mhc
 from mhc.errors import UsageError
 from mhc.models import Transformer
-from mhc.training.app import config_dir, main
+from mhc.training.cli.app import config_dir, main
 from mhc.training.ranks import RunStopped
 from mhc.training.settings import check_settings
 from tests.training import jobs

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import mhc
 from mhc.errors import UsageError
-from mhc.training.app import main
+from mhc.training.cli.app import main
 from mhc.training.ranks import RunStopped
 from tests.training import jobs
 

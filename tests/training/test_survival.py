@@ -14,7 +14,7 @@ import torch
 
 import mhc
 from benchmarks import kills
-from mhc.diagnostics.runs import find_runs
+from mhc.report.runs import find_runs
 from mhc.training.ranks import Interrupted, RunStopped
 from tests.training import jobs
 from tests.training.jobs import During, assert_identical, column, crash, job, saved_step, tensors, terminate

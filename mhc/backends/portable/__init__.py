@@ -9,10 +9,10 @@ from mhc.backends.portable.dense import (
     rms_norm,
     rms_norm_backward,
 )
+from mhc.backends.portable.doubly_stochastic import sinkhorn, sinkhorn_backward
 from mhc.backends.portable.experts import grouped_mm, grouped_mm_weight, swiglu, swiglu_backward
 from mhc.backends.portable.quantized import quantize_rows, quantize_weight, quantized_mm
 from mhc.backends.portable.routing import combine, combine_backward, dispatch, top_k
-from mhc.backends.portable.stochastic import sinkhorn, sinkhorn_backward
 from mhc.backends.portable.streams import (
     mix_backward,
     read,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mhc.backends.interface import Mixing, part_sizes
-from mhc.backends.portable import stochastic
+from mhc.backends.portable import doubly_stochastic
 
 
 def project(x: Tensor, weight: Tensor, norm_eps: float) -> tuple[Tensor, Tensor]:
@@ -27,7 +27,7 @@ def scale_rows(scale: Tensor, sizes: list[int]) -> Tensor:
 
 
 def coefficients(
-    logits: Tensor, n: int, mixing: Mixing, sinkhorn_by: ModuleType = stochastic
+    logits: Tensor, n: int, mixing: Mixing, sinkhorn_by: ModuleType = doubly_stochastic
 ) -> tuple[Tensor, Tensor, Tensor]:
     """pre, post and res from `scale * z + bias` [T, R]."""
     pre, post, res = logits[:, :n], logits[:, n : 2 * n], logits[:, 2 * n :]
@@ -36,7 +36,7 @@ def coefficients(
     if mixing.kind == "mhc":
         res = sinkhorn_by.sinkhorn(res.unflatten(1, (n, n)).contiguous(), mixing.iters, mixing.eps)
     elif mixing.kind == "lite":
-        res = (res.softmax(-1) @ stochastic.permutation_matrices(n, res)).unflatten(1, (n, n))
+        res = (res.softmax(-1) @ doubly_stochastic.permutation_matrices(n, res)).unflatten(1, (n, n))
     else:
         res = torch.eye(n, dtype=logits.dtype, device=logits.device).repeat(logits.shape[0], 1, 1)
     return pre.sigmoid() + mixing.eps, 2 * post.sigmoid(), res
@@ -55,8 +55,8 @@ def coefficients_backward(
         res = res.unflatten(1, (n, n)).contiguous()
         parts.append(sinkhorn_by.sinkhorn_backward(dres, res, mixing.iters, mixing.eps).flatten(1))
     elif mixing.kind == "lite":
-        dshares = dres.flatten(1) @ stochastic.permutation_matrices(n, res).T
-        parts.append(stochastic.softmax_backward(dshares, res.softmax(-1), -1))
+        dshares = dres.flatten(1) @ doubly_stochastic.permutation_matrices(n, res).T
+        parts.append(doubly_stochastic.softmax_backward(dshares, res.softmax(-1), -1))
     return torch.cat(parts, dim=1)
 
 
@@ -66,7 +66,7 @@ def read(
     bias: Tensor,
     scale: Tensor,
     mixing: Mixing,
-    sinkhorn_by: ModuleType = stochastic,
+    sinkhorn_by: ModuleType = doubly_stochastic,
 ) -> tuple[Tensor, ...]:
     """h, post and res; then z and inv_rms, for backward. Only this back end takes `sinkhorn_by`."""
     _, h, _, *rest = write_read(x, None, None, None, None, weight, bias, scale, mixing, sinkhorn_by)
@@ -85,7 +85,7 @@ def read_backward(
     dres: Tensor | None,
     dmixed: Tensor | None,
     mixing: Mixing,
-    sinkhorn_by: ModuleType = stochastic,
+    sinkhorn_by: ModuleType = doubly_stochastic,
 ) -> tuple[Tensor, ...]:
     """The gradients of x, weight, bias and scale.
 
@@ -106,7 +106,7 @@ def write_read(
     bias: Tensor,
     scale: Tensor,
     mixing: Mixing,
-    sinkhorn_by: ModuleType = stochastic,
+    sinkhorn_by: ModuleType = doubly_stochastic,
 ) -> tuple[Any, ...]:
     """The last connection's write, then this one's read of the streams as written, rounded to x's dtype.
 
@@ -141,7 +141,7 @@ def write_read_backward(
     dres: Tensor | None,
     dmixed: Tensor | None,
     mixing: Mixing,
-    sinkhorn_by: ModuleType = stochastic,
+    sinkhorn_by: ModuleType = doubly_stochastic,
 ) -> tuple[Any, ...]:
     """The gradients of x (the streams as written), weight, bias, scale, y, last_post and last_pre; None for a None.
 

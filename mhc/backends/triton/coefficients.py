@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from mhc.backends.triton.arithmetic import fetch
-from mhc.backends.triton.stochastic import matrix_axes, permuted, rounds, softmax, softmax_backward, undo_rounds
+from mhc.backends.triton.doubly_stochastic import matrix_axes, permuted, rounds, softmax, softmax_backward, undo_rounds
 
 
 @triton.jit(do_not_specialize=["tokens", "pieces", "width", "iters"])

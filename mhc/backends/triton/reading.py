@@ -10,9 +10,9 @@ from torch import Tensor
 
 from mhc.backends.interface import Mixing
 from mhc.backends.triton.coefficients import coefficients_backward_kernel, coefficients_kernel
+from mhc.backends.triton.doubly_stochastic import matrix_tiles
 from mhc.backends.triton.projection import project, write_project
 from mhc.backends.triton.projection_backward import project_backward
-from mhc.backends.triton.stochastic import matrix_tiles
 from mhc.backends.triton.streams import collapse, overlaps
 from mhc.backends.triton.tiles import launch, power_of_two, row_blocks
 from mhc.backends.triton.tuning import Tile, tuned

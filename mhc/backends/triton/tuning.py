@@ -24,7 +24,7 @@ from torch import Tensor
 
 from mhc.backends import selfcheck, trials
 from mhc.backends.interface import Call
-from mhc.files import cache_dir, written_whole
+from mhc.files import atomic_write, cache_dir
 
 Tile = dict[str, Any]
 ELEMENTS = 1 << 25  # in the largest input of a timing: more than a GPU's cache holds
@@ -143,7 +143,7 @@ def _agreed(path: Path, tiles: list[Tile], about: dict[str, str], tile: Tile) ->
         with FileLock(path.with_name("lock"), timeout=60):
             if earlier := _stored(path, tiles):
                 return earlier
-            with written_whole(path) as partial:
+            with atomic_write(path) as partial:
                 partial.write_text(json.dumps({**about, "tile": tile}))
     except (OSError, NotImplementedError):  # The second is for a file system without locks.
         # A timing's winner could differ next time, and the default cannot.

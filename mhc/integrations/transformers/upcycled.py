@@ -126,7 +126,7 @@ def _indices(layers: Iterable[int] | None, count: int) -> list[int]:
     if not isinstance(layers, Iterable) or not (layers := list(layers)):
         raise UsageError(f"layers must be a list of one or more layer indices, such as [0, 2], not {layers!r}")
     for index in layers:
-        checks.whole("each of layers", index, -count, count - 1)
+        checks.integer("each of layers", index, -count, count - 1)
     return sorted({int(index) % count for index in layers})
 
 

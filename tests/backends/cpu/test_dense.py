@@ -15,8 +15,8 @@ from mhc.backends import cpu, interface
 from mhc.backends.cpu import grouped, loader
 from mhc.models.attention import rotations
 from mhc.nn.selection import best
-from mhc.ops import dense
 from mhc.ops.cross_entropy import linear_cross_entropy
+from mhc.ops.dense import fused
 from tests.compare import TOLERANCE, assert_near, forward_backward
 
 
@@ -28,7 +28,7 @@ def matches(function, formula, *inputs):
 @pytest.mark.parametrize(("dim", "dtype"), [(3, torch.float32), (64, torch.float32), (37, torch.bfloat16)], ids=str)
 def test_rms_norm(on_cpu, dim, dtype):
     inputs = torch.randn(3, 5, dim).to(dtype), torch.randn(dim).to(dtype)
-    matches(lambda x, w: dense.rms_norm(x, w, 1e-6), lambda x, w: F.rms_norm(x, [dim], w, 1e-6), *inputs)
+    matches(lambda x, w: fused.rms_norm(x, w, 1e-6), lambda x, w: F.rms_norm(x, [dim], w, 1e-6), *inputs)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_attention(on_cpu, length, heads, kv_heads, dim):
         )
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
 
-    matches(lambda qkv: dense.attention(qkv, *rotations(0, length, dim, 100, qkv), heads), formula, qkv)
+    matches(lambda qkv: fused.attention(qkv, *rotations(0, length, dim, 100, qkv), heads), formula, qkv)
 
 
 @pytest.mark.parametrize("vocab", [1, 5, 32, 257])

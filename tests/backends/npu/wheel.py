@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from mhc.files import written_whole
+from mhc.files import atomic_write
 
 VERSION = "2.13.0"
 SCHEMAS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
@@ -60,7 +60,7 @@ def _fetch():
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             return done.stderr.strip() or f"pip exited with status {done.returncode}"
-        with zipfile.ZipFile(next(Path(downloads).glob("*.whl"))) as wheel, written_whole(CACHE) as folder:
+        with zipfile.ZipFile(next(Path(downloads).glob("*.whl"))) as wheel, atomic_write(CACHE) as folder:
             folder.mkdir()
             for member in (SCHEMAS, SHAPE_FUNCTIONS):
                 (folder / Path(member).name).write_bytes(wheel.read(member))

@@ -9,7 +9,8 @@ import mhc
 from mhc.backends import portable, selfcheck
 from mhc.backends import triton as backend
 from mhc.backends.interface import OPS, Bins, Call, Mixing
-from mhc.diagnostics.qualify import Size, accuracy
+from mhc.doctor import accuracy
+from mhc.doctor.full import Size
 from tests import reference
 from tests.compare import assert_near
 

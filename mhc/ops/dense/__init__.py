@@ -1,0 +1,1 @@
+"""The reference model's dense ops: linear maps, RMSNorm and attention."""

@@ -1,0 +1,1 @@
+"""The MoE's ops: dispatch, the experts' matmuls, and combine."""

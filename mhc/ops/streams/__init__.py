@@ -1,0 +1,1 @@
+"""The hyper-connection's ops: reading and writing the streams, and Sinkhorn normalisation."""

@@ -1,0 +1,146 @@
+"""`mhc plan`: what a run would take, from its settings alone. It needs neither the devices nor the corpus."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from mhc.errors import UsageError
+from mhc.formats.load import find_tokenizer
+from mhc.nn import MoE
+from mhc.parallel.layout import Layout
+from mhc.parallel.sharding import check_layers
+from mhc.plan.estimate import RankEstimate
+from mhc.training.cli.overrides import as_typed
+from mhc.training.flops import active_parameters, flops_per_token
+from mhc.training.hardware import choose_hardware, planned_precision
+from mhc.training.models import describe_model, outline
+from mhc.training.presets import config_dir, model_kind, with_defaults
+from mhc.training.settings import Config, check_layout, check_settings
+
+
+@dataclass
+class Plan:
+    """`memory` and `wire` are bytes by kind, for a rank at each position in a pipeline; the rest is for all ranks."""
+
+    layout: Layout
+    precision: str
+    parameters: int
+    active_parameters: int
+    tokens: int
+    micro_batches: int
+    flops: float
+    bubble: float
+    memory: list[dict[str, float]]
+    wire: list[dict[str, float]]
+
+    @property
+    def peak_bytes(self) -> float:
+        return max(sum(kinds.values()) for kinds in self.memory)
+
+    def summary(self) -> dict[str, Any]:
+        """As plain values, with sizes in MiB. `memory_mb` is the peak of the rank that needs most."""
+
+        def in_mb(columns: list[dict[str, float]]) -> list[dict[str, float]]:
+            return [{kind: size / 2**20 for kind, size in column.items()} for column in columns]
+
+        return {
+            "parameters": self.parameters,
+            "active_parameters": self.active_parameters,
+            "memory_mb": self.peak_bytes / 2**20,
+            "ranks": self.layout.ranks,
+            "precision": self.precision,
+            "tokens_per_step": self.tokens,
+            "micro_batches": self.micro_batches,
+            "flops_per_step": self.flops,
+            "bubble": self.bubble,
+            "memory_mb_by_stage": in_mb(self.memory),
+            "sent_mb_by_stage": in_mb(self.wire),
+        }
+
+    def __str__(self) -> str:
+        layout = self.layout
+        schedule = f" ({layout.schedule}, {layout.local_stages} on a rank)" if layout.stages > 1 else ""
+        lines = [
+            f"Parameters: {self.parameters:,}, of which {self.active_parameters:,} are active",
+            f"Ranks: {layout.ranks} in {self.precision}, as {layout.stages} stages{schedule} x "
+            f"{layout.data_ranks // layout.shard_ranks} replicas x {layout.shard_ranks} shards; "
+            f"experts over {layout.experts}",
+            f"Step: {self.tokens:,} tokens, {self.micro_batches} micro-batches a rank, {self.flops:.3g} FLOPs",
+            f"Pipeline bubble: {self.bubble:.1%} of a step",
+            *_table("Memory of a rank", self.memory),
+            *_table("Sent by a rank in a step", self.wire),
+            "",
+            "This is a calculation for even routing. The runtime and the allocator's slack come on top.",
+        ]
+        return "\n".join(lines)
+
+
+def make_plan(config: Config) -> Plan:
+    """Check the settings as `train` would, and work the run out on the meta device."""
+    config = with_defaults(config)
+    check_settings(config)
+    if model_kind(config) != "reference":
+        raise UsageError("mhc plan knows only the reference Transformer's activations: choose one of its presets")
+    ranks = _ranks(config["trainer"])
+    precision = planned_precision(config["trainer"], ranks)
+    vocab_size = config["model"].get("vocab_size") or find_tokenizer(str(config["data"]["tokenizer"])).vocab_size
+    model: Any = outline(describe_model(config, vocab_size))
+    layout = check_layout(config, model.config["num_experts"], ranks)
+    if ranks > 1:
+        check_layers(model, layout.experts, config["parallel"]["quantize_all"], layout.shard, layout.data_ranks)
+    estimates = [RankEstimate(model, config, layout, precision, position) for position in range(layout.stages)]
+    tokens = config["data"]["batch_size"] * config["data"]["seq_len"]
+    flops, micro_batches = flops_per_token(model, config["data"]["seq_len"]), estimates[0].micro_batches
+
+    # In units of a stage's forward, of which backward takes two. Zero-bubble fills in with weight gradients.
+    layers = [layer for layer in model.modules() if isinstance(layer, MoE) and not layer.own_experts]
+    routed = sum(3 * layer.router.top_k * layer.dim * layer.experts.hidden_dim for layer in layers)
+    put_off = 6 * routed / flops if layout.schedule == "zero-bubble" else 0
+    idle = (layout.stages - 1) * (3 - 2 * put_off)
+    return Plan(
+        layout,
+        precision,
+        sum(weight.numel() for weight in model.parameters()),
+        active_parameters(model),
+        tokens,
+        micro_batches,
+        flops * tokens,
+        idle / (idle + 3 * layout.local_stages * micro_batches),
+        [estimate.memory() for estimate in estimates],
+        [estimate.wire() for estimate in estimates],
+    )
+
+
+def compose_settings(overrides: Sequence[str]) -> Config:
+    """The settings that `mhc train` would take from these words. Those that it still lacks are null."""
+    try:
+        with initialize_config_dir(str(config_dir()), version_base="1.3"):
+            config = compose("train", [as_typed(word, sweep=False) for word in overrides])
+            for key in OmegaConf.missing_keys(config):
+                OmegaConf.update(config, key, None)
+            return OmegaConf.to_container(config, resolve=True)  # type: ignore[return-value]
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UsageError(str(error).strip()) from error
+
+
+def _ranks(trainer: dict[str, Any]) -> int:
+    devices = trainer["devices"]
+    if devices in ("auto", -1):  # Only then must this be the machine that will train.
+        return choose_hardware(trainer).world_size
+    if (count := len(devices) if isinstance(devices, list) else devices) < 1:
+        raise UsageError(f"trainer.devices={devices} names no device: give the count on each node")
+    return count * trainer["num_nodes"]
+
+
+def _table(title: str, columns: list[dict[str, float]]) -> list[str]:
+    columns = [column | {"total": sum(column.values())} for column in columns]
+    unit, size = ("GiB", 2**30) if max(column["total"] for column in columns) >= 2**32 else ("MiB", 2**20)
+    heads = [f"stage {index}" if len(columns) > 1 else "" for index in range(len(columns))]
+    rows = [(f"{title}, {unit}", heads)]
+    rows += [(f"  {kind}", [f"{column[kind] / size:,.1f}" for column in columns]) for kind in columns[0]]
+    return ["", *(f"{name:<30}{''.join(f'{cell:>10}' for cell in cells)}".rstrip() for name, cells in rows)]

@@ -1,0 +1,1 @@
+"""`mhc report`: one page that compares runs."""

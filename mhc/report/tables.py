@@ -1,0 +1,171 @@
+"""The report's tables, as rows of plain text with the heading first."""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from mhc.report.groups import Arm
+from mhc.report.runs import Run
+
+Table = list[list[str]]
+NOTHING = "\N{EN DASH}"
+# Losses compare only if they are of the same tokens.
+VALIDATION = (
+    *("data.path", "data.weights", "data.val_path", "data.val_fraction"),
+    *("data.tokenizer", "data.text_field", "data.mask_documents"),
+)
+BUDGETS = {"tokens": "equal tokens ({:,.0f})", "seconds": "equal time ({:,.1f} s)", "flops": "equal FLOPs ({:.3g})"}
+# Student's t for a two-sided 95% interval, from 1 degree of freedom up.
+STUDENT_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
+HEALTH_COLUMNS = {
+    "sum_error": "sum error",
+    "sum_error_max": "worst token's",
+    "stream_similarity": "stream similarity",
+    "overload": "worst overload",
+    "dead_experts": "dead experts",
+    "dropped_tokens": "dropped tokens",
+    "router_entropy": "router entropy",
+    "quant_error": "quant. error",
+    "quant_clipped": "clipped",
+    "down_quant_error": "down quant. error",
+}
+
+
+def arms_table(arms: Sequence[Arm]) -> Table:
+    heading = ["arm", "runs", "validation loss", "against the first arm", "composite gain, forward", "backward"]
+    table = [[*heading, "tokens/s", "peak MiB"]]
+    for arm in arms:
+        runs, finished = arm.counted, len(arm.finished)
+        loss = mean_and_deviation([run.val_loss for run in runs], "{:.4f}".format)
+        table.append(
+            [
+                arm.label,
+                str(finished) if finished == len(arm.runs) else f"{finished} of {len(arm.runs)} finished",
+                loss if finished or loss == NOTHING else f"{loss} so far",
+                NOTHING if arm is arms[0] else loss_difference(arm, arms[0]),
+                mean_and_range(run.health("composite_gain_forward") for run in runs),
+                mean_and_range(run.health("composite_gain_backward") for run in runs),
+                mean_and_deviation([run.tokens_per_s for run in runs], "{:,.0f}".format),
+                mean_and_deviation([run.peak_memory_mb for run in runs], "{:,.0f}".format),
+            ]
+        )
+    return table
+
+
+def budget_table(arms: Sequence[Arm], key: str = "val_loss") -> Table:
+    """`key`, "val_loss" or "loss", at the most tokens, seconds and FLOPs that every finished run reached."""
+    runs = [run for arm in arms for run in arm.finished]
+    table = [["arm"], *([arm.label] for arm in arms)]
+    for along, heading in BUDGETS.items():
+        curves = (_comparable_series(run, key, along) for run in runs)
+        budget = min((x[-1] for x, _ in curves if len(x)), default=math.nan)
+        table[0] += [heading.format(budget) if math.isfinite(budget) else heading.partition(" (")[0], "difference"]
+        loss = functools.partial(_loss_at, key=key, along=along, budget=budget)
+        for arm, row in zip(arms, table[1:], strict=True):
+            values = _finite(map(loss, arm.finished))
+            some = f" ({len(values)} of {len(arm.finished)} runs)" if 0 < len(values) < len(arm.finished) else ""
+            row.append(mean_and_deviation(values, "{:.4f}".format) + some)
+            if arm is arms[0]:
+                row.append(NOTHING)
+            elif key == "val_loss" and len({_validation_sample(run) for run in arm.finished + arms[0].finished}) > 1:
+                row.append("other batches")
+            else:
+                row.append(loss_difference(arm, arms[0], loss))
+    return table
+
+
+def _loss_at(run: Run, key: str, along: str, budget: float) -> float:
+    """Never extrapolated. One batch's loss is noisy, so training loss is the mean over the budget's last tenth."""
+    x, y = _comparable_series(run, key, along)
+    if not len(x) or not x[0] <= budget <= x[-1]:
+        return math.nan
+    at = np.linspace(max(0.9 * budget, x[0]), budget, 1000) if key == "loss" else budget
+    return float(np.mean(np.interp(at, x, y)))
+
+
+def _comparable_series(run: Run, key: str, along: str) -> np.ndarray:
+    """The last validation reads the whole split, so it is left out where the earlier ones read a sample."""
+    series = run.series(key, along)
+    return series[:, :-1] if key == "val_loss" and _validation_sample(run) else series
+
+
+def _validation_sample(run: Run) -> tuple[object, ...]:
+    """What decides the batches of a validation on the way. It is empty if they are the whole split."""
+    sample = tuple(map(run.settings.get, ("trainer.limit_val_batches", "data.batch_size", "data.seq_len")))
+    return sample if sample[0] else ()
+
+
+def sources_table(arms: Sequence[Arm]) -> Table:
+    """The final validation loss of each source of a mixture. It has no rows if no run has several."""
+    summaries = [[run.summary or {} for run in arm.finished] for arm in arms]
+    keys = list(dict.fromkeys(key for ours in summaries for one in ours for key in one if key.startswith("val_loss/")))
+    rows = [
+        [arm.label, *(mean_and_deviation((one.get(key, math.nan) for one in ours), "{:.4f}".format) for key in keys)]
+        for arm, ours in zip(arms, summaries, strict=True)
+    ]
+    return [["arm", *(key.removeprefix("val_loss/") for key in keys)], *rows] if keys else []
+
+
+def health_table(arms: Sequence[Arm]) -> Table:
+    """The mean over seeds of the last reading."""
+    rows = [[arm.label, *(_mean(run.health(key) for run in arm.counted) for key in HEALTH_COLUMNS)] for arm in arms]
+    return [["arm", *HEALTH_COLUMNS.values()], *rows]
+
+
+def runs_table(arms: Sequence[Arm]) -> Table:
+    table = [["arm", "run", "seed", "state", "step", "skipped steps", "validation loss"]]
+    for arm in arms:
+        for run in arm.runs:
+            step = f"{run.step:,} of {run.settings.get('trainer.max_steps', 0):,}".removesuffix(" of 0")
+            skipped = sum(not math.isfinite(row.get("loss", 0) + row.get("grad_norm", 0)) for row in run.rows)
+            loss = mean_and_deviation([run.val_loss], "{:.4f}".format)
+            seed = str(run.settings.get("seed", NOTHING))
+            table.append([arm.label, run.name, seed, run.state, step, str(skipped), loss])
+    return table
+
+
+def loss_difference(arm: Arm, baseline: Arm, loss: Callable[[Run], float] = lambda run: run.val_loss) -> str:
+    """The mean difference and its 95% interval. A seed sets weights and batches, so runs are paired by seed."""
+    if any(arm.settings.get(key) != baseline.settings.get(key) for key in VALIDATION):
+        return "other data"
+    ours, theirs = ({run.settings.get("seed"): loss(run) for run in one.finished} for one in (arm, baseline))
+    differences = _finite(ours[seed] - theirs[seed] for seed in ours if seed in theirs)
+    if not differences:
+        return NOTHING
+    mean, freedom = statistics.mean(differences), len(differences) - 1
+    if not freedom:
+        return f"{mean:+z.4f} (one seed)"
+    t = STUDENT_T[freedom - 1] if freedom <= len(STUDENT_T) else 1.96 + 2.37 / freedom + 2.82 / freedom**2
+    margin = t * statistics.stdev(differences) / math.sqrt(len(differences))
+    return f"{mean:+z.4f} ± {margin:.4f}" + (" (within noise)" if abs(mean) <= margin else "")
+
+
+def mean_and_deviation(values: Iterable[float], show: Callable[[float], str]) -> str:
+    if len(finite := _finite(values)) < 2:
+        return show(finite[0]) if finite else NOTHING
+    return f"{show(statistics.mean(finite))} ± {show(statistics.stdev(finite))}"
+
+
+def mean_and_range(values: Iterable[float]) -> str:
+    """For values that differ by factors, where a deviation would exceed the mean."""
+    finite = _finite(values)
+    if not finite or short(min(finite)) == short(max(finite)):
+        return _mean(finite)
+    return f"{_mean(finite)} ({short(min(finite))} to {short(max(finite))})"
+
+
+def short(value: float) -> str:
+    if 0.9 < value < 1.1:  # Gains and cosines matter by how far they are from 1.
+        return f"{value:.4g}"
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+def _mean(values: Iterable[float]) -> str:
+    return short(statistics.mean(finite)) if (finite := _finite(values)) else NOTHING
+
+
+def _finite(values: Iterable[float]) -> list[float]:
+    return [float(value) for value in values if math.isfinite(value)]

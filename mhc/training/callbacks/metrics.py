@@ -1,0 +1,149 @@
+"""The callback that keeps time, and reports to metrics.csv, the loggers, other callbacks and the progress bar."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from tqdm import tqdm
+
+from mhc.diagnostics.health import SUMMARY
+from mhc.diagnostics.metrics_file import STEP_COLUMNS, MetricsFile
+from mhc.training import private, ranks
+from mhc.training.checkpoint.run_dir import RunFolder
+from mhc.training.data import TextData
+from mhc.training.flops import active_parameters, flops_per_token, peak_flops
+from mhc.training.hardware import peak_memory_mb
+from mhc.training.module import LanguageModel
+
+COLUMNS = (*STEP_COLUMNS, *SUMMARY, "flops_per_s", "mfu")
+WRITE_EVERY_SECONDS = 2.0
+
+
+class Metrics(Callback):
+    """All ranks keep time and fill `trainer.callback_metrics`; rank 0 writes.
+
+    Attributes:
+        sizes: The model's `parameters`, `active_parameters` and `flops_per_token`.
+        health: A reading of this step, for its row.
+    """
+
+    def __init__(self, module: LanguageModel, data: TextData, folder: RunFolder) -> None:
+        self.module, self.data, self.folder = module, data, folder
+        self.settings = module.config["trainer"]
+        self.sizes = {  # Taken now, while the model is whole.
+            "parameters": sum(weight.numel() for weight in module.model.parameters()),
+            "active_parameters": active_parameters(module.model),
+            "flops_per_token": flops_per_token(module.model, data.seq_len),
+        }
+        self.file: MetricsFile | None = None
+        self.bar: Any = None
+        self.health: dict[str, float] = {}
+        self._shown: dict[str, str] = {}
+        self._unlogged: dict[str, float] | None = None  # the latest step's row, if it was not due
+        self._ticked = self._written = time.perf_counter()
+
+    def open(self, step: int) -> None:
+        """Start the log of a run that goes on after `step`. Rank 0 calls this once it holds the folder."""
+        sources = [f"val_loss/{name}" for name in self.data.val_shares if len(self.data.val_shares) > 1]
+        self.file = MetricsFile(self.folder.metrics, step, [*COLUMNS, *sources])
+
+    def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
+        self._peak = self.settings["peak_flops"] or peak_flops(self.module.device, trainer.precision)
+        private.publish(trainer, self.sizes)
+        for logger in trainer.loggers:
+            logger.log_metrics(dict(self.sizes), self.module.progress.step)
+
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        progress = self.module.progress
+        if trainer.is_global_zero and self.settings["enable_progress_bar"] and not trainer.progress_bar_callback:
+            interval = 0.25 if sys.stderr.isatty() else 15  # A log file keeps every redraw.
+            self.bar = tqdm(
+                total=trainer.max_steps, initial=progress.step, unit="step", mininterval=interval, miniters=1
+            )
+        self._logged = (progress.tokens, progress.seconds)
+        self._ticked = time.perf_counter()
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        """Rows are written here, when the last one has its validation loss."""
+        if self.file and self._ticked - self._written > WRITE_EVERY_SECONDS:
+            self._written = self._ticked
+            self.file.write()
+            for logger in trainer.loggers:
+                logger.save()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        progress, result, now = self.module.progress, self.module.result, time.perf_counter()
+        progress.seconds += now - self._ticked
+        self._ticked = now
+        tokens, seconds = self._logged
+        rate = (progress.tokens - tokens) / (progress.seconds - seconds)
+        row = {"step": progress.step, "tokens": progress.tokens, "seconds": progress.seconds}
+        row |= vars(result) | self.health | {"tokens_per_s": rate, "flops_per_s": rate * self.sizes["flops_per_token"]}
+        if self._peak:
+            row["mfu"] = row["flops_per_s"] / (self._peak * trainer.world_size)
+        private.publish(trainer, row)
+        self._unlogged = row
+        if progress.step % self.settings["log_every_n_steps"] == 0 or self.health or not result.finite:
+            self.log_step(trainer)
+        self.health = {}
+        if self.bar is not None:
+            self.bar.update()
+
+    def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
+        self.log_step(trainer)
+        self._validating = (time.perf_counter(), self._ticked)
+
+    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        progress, losses = self.module.progress, self.module.val_losses
+        if self.file:
+            self.file.amend({"step": progress.step, "tokens": progress.tokens, "seconds": progress.seconds} | losses)
+        self._report(trainer, losses)
+        start, ticked = self._validating
+        self._ticked = ticked + time.perf_counter() - start
+
+    def on_train_end(self, *_: Any) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+    @contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        """Leave the time that the block takes out of `seconds`."""
+        start = time.perf_counter()
+        yield
+        self._ticked += time.perf_counter() - start
+
+    def sync(self) -> None:
+        if self.file:
+            self.file.write(durable=True)
+
+    def close(self) -> None:
+        self.on_train_end()
+        if self.file and self.file.waiting:
+            try:
+                self.file.write()
+            except OSError as error:  # The run has ended on an error already, which this must not hide.
+                ranks.log(f"the last rows of {self.file.path} are lost: {error}")
+
+    def log_step(self, trainer: Trainer) -> None:
+        """Log the latest step, unless that is done."""
+        row, self._unlogged = self._unlogged, None
+        if row is not None:
+            self._logged = (self.module.progress.tokens, self.module.progress.seconds)
+            if self.file:
+                row["peak_memory_mb"] = peak_memory_mb(self.module.device)
+                self.file.add(row)
+            self._report(trainer, {name: value for name, value in row.items() if name != "step"})
+
+    def _report(self, trainer: Trainer, values: dict[str, float]) -> None:
+        for logger in trainer.loggers:
+            logger.log_metrics(dict(values), self.module.progress.step)
+        losses: dict[str, float] = {name: values[name] for name in ("loss", "val_loss") if name in values}
+        trainer.progress_bar_metrics.update(losses)
+        if self.bar is not None:
+            self._shown |= {name: f"{value:.3f}" for name, value in losses.items()}
+            if "tokens_per_s" in values:
+                self._shown["tokens/s"] = f"{values['tokens_per_s']:,.0f}"
+            self.bar.set_postfix(self._shown, refresh=False)

@@ -1,0 +1,92 @@
+"""The callback that opens and closes a run on the terminal, and writes summary.json."""
+
+import math
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from mhc import backends
+from mhc.formats.load import Saved
+from mhc.training import private, ranks
+from mhc.training.callbacks.metrics import Metrics
+from mhc.training.checkpoint.run_dir import RunFolder
+from mhc.training.data import TextData
+from mhc.training.hardware import peak_memory_mb
+from mhc.training.module import LanguageModel
+
+
+class Summary(Callback):
+    def __init__(self, module: LanguageModel, data: TextData, folder: RunFolder, metrics: Metrics) -> None:
+        self.module, self.data, self.folder, self.metrics = module, data, folder, metrics
+        self.values: dict[str, Any] = {}
+
+    def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
+        sizes = self.metrics.sizes
+        ranks.log(
+            f"Training {sizes['parameters']:,} parameters ({sizes['active_parameters']:,} active) on "
+            f"{self.data.train_tokens:,} tokens, with {trainer.world_size} x {self.module.device.type} in "
+            f"{trainer.precision}. Run folder: {self.folder.path}"
+        )
+        if trainer.global_step == trainer.max_steps:  # With no step left, Lightning calls no further hook.
+            self.on_train_end(trainer)
+
+    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        if not self.module.finished:  # No step was left, or a callback stopped the run after a partial validation.
+            trainer.should_stop = True
+            private.validate_now(trainer)
+        progress, val_loss = self.module.progress, self.module.val_losses["val_loss"]
+        if not math.isfinite(val_loss):
+            raise ranks.RunStopped(
+                f"the validation loss after step {progress.step} is {val_loss}: try a lower optim.lr"
+            )
+        self.values = {
+            "step": progress.step,
+            "tokens": progress.tokens,
+            **self.module.val_losses,
+            "seconds": progress.seconds,
+            "backends": dict(backends.used()),
+            **self.metrics.sizes,
+            "skipped_steps": progress.skipped,
+            "ranks": trainer.world_size,
+            "peak_memory_mb": max(ranks.gather(peak_memory_mb(self.module.device))),
+        }
+        ranks.on_first_rank(self._write)
+        self._print_sample(trainer)
+
+    def _write(self) -> None:
+        values = self.values
+        self.metrics.sync()
+        self.folder.write_summary(values)
+        ranks.log(
+            f"Validation loss: {values['val_loss']:.4f} nats per token, after {values['step']:,} steps "
+            f"({values['tokens']:,} tokens in {values['seconds']:.1f} s)"
+        )
+        for name in self.module.val_losses:
+            if name != "val_loss":
+                ranks.log(f"  {name.removeprefix('val_loss/')}: {values[name]:.4f}")
+        if values["backends"]:
+            ranks.log("Back ends: " + ", ".join(f"{op}={name}" for op, name in sorted(values["backends"].items())))
+
+    def _print_sample(self, trainer: Trainer) -> None:
+        sample = self.module.config["sample"]
+        if not sample["tokens"]:
+            return
+        # Every rank takes part in every forward pass of a sharded model, so none may stop early.
+        with trainer.precision_plugin.forward_context(), ExitStack() as eager:
+            if self.module.config["compile"]:  # Each length would be compiled again.
+                eager.enter_context(torch.compiler.set_stance("force_eager"))
+            text = Saved(self.module.model.eval(), self.data.tokenizer, self.data.seq_len).complete(
+                str(sample["prompt"]),
+                sample["tokens"],
+                temperature=sample["temperature"],
+                seed=self.module.config["seed"],
+                stop_at_end=False,
+            )
+        ranks.log(f"Sample:\n{printable(text)}")
+
+
+def printable(text: str) -> str:
+    """A young model writes control codes, which would upset a terminal."""
+    return "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in text)

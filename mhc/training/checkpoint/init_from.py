@@ -1,0 +1,64 @@
+"""`init_from`: a new run's first weights, from a run, a checkpoint or an export. No code that it names is run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from mhc.data import Tokenizer, tokenizer_from_folder, tokenizer_from_state
+from mhc.errors import UsageError
+from mhc.formats.checkpoint import StoredTensor, read_checkpoint
+from mhc.formats.export import find_export, read_export
+from mhc.training.checkpoint.resume import model_differences
+
+SHOWN = 8  # of each kind of misfit
+
+
+@dataclass
+class InitialWeights:
+    source: str
+    weights: dict[str, StoredTensor]
+    model_config: dict[str, Any]
+    tokenizer: Tokenizer
+
+    def check(self, model: nn.Module, model_config: Mapping[str, Any], tokenizer: Tokenizer) -> list[str]:
+        """Raise a `UsageError` that names the weights that do not fit; else return the differences worth a note."""
+        ours = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+        theirs = {name: list(stored.shape) for name, stored in self.weights.items()}
+        misfits = [
+            [f"{n} is {theirs[n]} there and {ours[n]} here" for n in ours if theirs.get(n, ours[n]) != ours[n]],
+            [f"{name} is not there" for name in ours if name not in theirs],
+            [f"{name} is not in this model" for name in theirs if name not in ours],
+        ]
+        notes = model_differences(self.model_config, model_config)
+        if _definition(self.tokenizer) != _definition(tokenizer):
+            notes.append(f"data.tokenizer was {self.tokenizer.name} and is now {tokenizer.name}, whose ids differ")
+        if any(misfits):
+            lines = [line for kind in misfits for line in kind[:SHOWN]]
+            more = sum(map(len, misfits)) - len(lines)
+            raise UsageError(
+                f"init_from={self.source} does not fit this model: {'; '.join(lines)}"
+                f"{f'; and {more} more' if more else ''}. Give the model settings that it was trained with"
+                f"{': ' + '; '.join(notes) if notes else ''}"
+            )
+        return notes
+
+
+def read_initial_weights(source: object, verify: bool = True) -> InitialWeights:
+    source = str(source)
+    try:
+        if folder := find_export(source):
+            export = read_export(folder)
+            weights = {name: StoredTensor(w.shape, [([0] * w.ndim, w)]) for name, w in export.weights.items()}
+            return InitialWeights(source, weights, export.model_config, tokenizer_from_folder(folder))
+        checkpoint = read_checkpoint(source, verify=verify)
+    except UsageError as error:
+        raise UsageError(f"init_from: {error}") from error
+    header = checkpoint.header
+    tokenizer = tokenizer_from_state(header["tokenizer"])
+    return InitialWeights(source, checkpoint.state_dict, header["model_config"], tokenizer)
+
+
+def _definition(tokenizer: Tokenizer) -> dict[str, Any]:
+    return {key: value for key, value in tokenizer.state().items() if key != "name"}

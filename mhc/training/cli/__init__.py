@@ -1,0 +1,1 @@
+"""The Hydra program behind `mhc train`: overrides, resumed configs and sweeps."""
