@@ -1,7 +1,8 @@
 """Changing the forward of a decoder layer in place, and trying such a change out first."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +21,18 @@ def unwrapped(model: Any) -> Any:
     if not isinstance(inner, versions.find("modeling_utils", "PreTrainedModel")):
         raise UsageError(f"expected a transformers model, not a {type(model).__name__}")
     return inner
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, after which each module has the mode that it had."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def check_replaceable(layer: nn.Module) -> None:

@@ -7,13 +7,14 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mhc.integrations.transformers import versions
 
 
 def check() -> None:
-    for name in ("_init_weights", "_keep_in_fp32_modules_strict"):
+    for name in ("_init_weights", "_keep_in_fp32_modules_strict", "_get_dtype_plan", "_from_config"):
         versions.find("modeling_utils", f"PreTrainedModel.{name}")
 
 
@@ -33,6 +34,16 @@ def before_initialising(hook: Callable[[Any, nn.Module], None]) -> None:
 def keep_in_fp32(model: Any, names: Iterable[str]) -> None:
     """Have the tensors with one of these in their keys loaded in fp32, whatever dtype is asked for."""
     model._keep_in_fp32_modules_strict = {*(model._keep_in_fp32_modules_strict or ()), *names}
+
+
+def fp32_patterns(model: Any, dtype: torch.dtype) -> list[str]:
+    """A tensor with one of these globs in its key is loaded in fp32 when `dtype` is asked for."""
+    return list(model._get_dtype_plan(dtype))
+
+
+def from_config(model_class: Any, config: Any, dtype: torch.dtype) -> nn.Module:
+    """The auto classes' `from_config`, for a class that they may not know."""
+    return model_class._from_config(config, dtype=dtype)
 
 
 def mark_initialised(module: nn.Module) -> None:
