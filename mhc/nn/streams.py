@@ -1,6 +1,8 @@
-"""Going from one residual stream to several, and back."""
+"""The residual path: what all connections share, and going from one stream to several and back."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,36 @@ from mhc.nn.precision import KeepsFloat32, wide_empty
 from mhc.ops import checks
 from mhc.ops.library import full_precision
 from mhc.ops.streams.read_write import MOST_STREAMS
+
+
+class Connection(KeepsFloat32):
+    """A module on the residual path. It calls its `branch`, and joins the result to what it was given.
+
+    Its weights are small and sensitive, so Muon leaves them to AdamW and FSDP gathers them unrounded. Those that it
+    holds directly also stay fp32 when the model is cast to 16 bits. One with no branch may end the path.
+
+    Attributes:
+        watched: Whether a `HealthMonitor` measures it.
+    """
+
+    watched = True
+
+    def __init__(self, branch: Callable[..., Tensor] | None = None) -> None:
+        super().__init__()
+        self.branch = branch
+
+    def health(self, state: Any) -> dict[str, Tensor]:
+        """Metrics of your own for the `state` that comes in, each with one value for each token."""
+        return {}
+
+
+def residual_parameters(model: nn.Module) -> set[Tensor]:
+    """The weights on the residual path: those of `ReduceStreams`, and of connections apart from their branches."""
+    found: set[Tensor] = set()
+    for module in model.modules():
+        if isinstance(module, Connection | ReduceStreams):
+            found.update(weight for name, weight in module.named_parameters() if not name.startswith("branch."))
+    return found
 
 
 def expand_streams(x: Tensor, streams: int) -> Tensor:
