@@ -1,4 +1,4 @@
-"""A layer's parts as plain data, for configs and checkpoints.
+"""A layer's parts as plain data, for configs and checkpoints. Every `_target_` of a config is instantiated here.
 
 A built-in part is a name, or a dict of a name and keywords. A user's is `{"_target_": "package.Name", ...keywords}`.
 Building one imports its module, so a loader refuses a file with any `targets` unless its code is trusted.
@@ -36,7 +36,7 @@ TARGET, UNRECORDABLE = "_target_", "_unrecordable_"
 def build(role: str, spec: Any) -> Any:
     """The part that a spec describes. A part, or any callable, stands for itself."""
     if is_target(spec):
-        spec = instantiate(spec)
+        spec = instantiate(spec, bind_functions=True)
     if isinstance(spec, type):
         raise UsageError(f"{role} is the class {spec.__name__}: pass an instance, such as {spec.__name__}()")
     if isinstance(spec, tuple(PARTS[role])) or (callable(spec) and role != "balancer"):
@@ -66,7 +66,7 @@ def as_list(specs: Any) -> list[Any]:
 def build_module(role: str, spec: Any, **offered: Any) -> nn.Module:
     """A module, or one made by a class or a spec, which is passed those `offered` keywords that it names."""
     if is_target(spec):
-        spec = instantiate(spec, offered)
+        spec = instantiate(spec, offered, bind_functions=True)
     if callable(spec) and not isinstance(spec, nn.Module):
         spec = _called(spec, {}, offered)
     if not isinstance(spec, nn.Module):
@@ -78,24 +78,46 @@ def is_target(spec: Any) -> bool:
     return isinstance(spec, Mapping) and (TARGET in spec or UNRECORDABLE in spec)
 
 
-def resolve(spec: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The class or function that `spec` names, and its keywords."""
-    check_recordable(spec)
+def locate(target: Any) -> Callable[..., Any]:
+    """Import the class or function that a `_target_` names."""
     try:
-        named = pkgutil.resolve_name(spec[TARGET])
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise UsageError(f"cannot import {TARGET} {spec[TARGET]!r}: {error}. Is its folder on PYTHONPATH?") from error
-    return named, {
-        key: instantiate(value) if is_target(value) else value for key, value in spec.items() if key != TARGET
-    }
+        found = pkgutil.resolve_name(str(target))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(
+            f"cannot import {TARGET}={target} ({error}): give package.module.Name, "
+            "installed, on PYTHONPATH or in the working directory"
+        ) from error
+    if not callable(found):
+        raise UsageError(f"{TARGET}={target} is a {type(found).__name__}: name a class or a function")
+    return found
 
 
-def instantiate(spec: Mapping[str, Any], offered: Mapping[str, Any] | None = None) -> Any:
-    """An instance of the class that `spec` names, or the function that it names with its keywords bound."""
-    named, keywords = resolve(spec)
-    if isinstance(named, type):
-        return _called(named, keywords, offered or {})
-    return functools.partial(named, **keywords) if keywords else named
+def resolve(spec: Mapping[str, Any], *, bind_functions: bool = True) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """What `spec` names, with any `_args_` bound, and its keywords. Targets among the arguments are instantiated."""
+    check_recordable(spec)
+    named = locate(spec[TARGET])
+    given = {key: value for key, value in spec.items() if key not in (TARGET, "_partial_")}
+    keywords = instantiate(given, bind_functions=bind_functions)
+    arguments = keywords.pop("_args_", ())
+    return functools.partial(named, *arguments) if arguments else named, keywords
+
+
+def instantiate(config: Any, offered: Mapping[str, Any] | None = None, *, bind_functions: bool = False) -> Any:
+    """Call each `_target_` with the `_args_` and keywords beside it, inner ones first. `_partial_: true` only binds.
+
+    offered: further keywords for the outermost target, which is passed those that it names.
+    bind_functions: `_partial_` is true by default for a function, since a layer's part may be one.
+    """
+    if isinstance(config, list):
+        return [instantiate(value, bind_functions=bind_functions) for value in config]
+    if not isinstance(config, Mapping):
+        return config
+    if not is_target(config):
+        return {key: instantiate(value, bind_functions=bind_functions) for key, value in config.items()}
+    named, keywords = resolve(config, bind_functions=bind_functions)
+    if config.get("_partial_", bind_functions and not isinstance(locate(config[TARGET]), type)):
+        return functools.partial(named, **keywords) if keywords else named
+    return _called(named, keywords, offered or {})
 
 
 def for_one_layer(part: Any) -> Any:
@@ -144,12 +166,16 @@ def check_recordable(config: Any) -> None:
 
 
 def _called(make: Any, keywords: Mapping[str, Any], offered: Mapping[str, Any]) -> Any:
-    signature = inspect.signature(make)
+    try:
+        signature = inspect.signature(make)
+    except ValueError:  # Many built-in functions have none.
+        return make(**keywords)
     taken = {name: value for name, value in offered.items() if name in signature.parameters} | dict(keywords)
     try:
         signature.bind(**taken)
-    except TypeError as error:
-        raise UsageError(f"{getattr(make, '__name__', make)} cannot be built from {taken}: {error}") from error
+    except TypeError as error:  # The message leaves out the values, of which one may be a password.
+        name = getattr(getattr(make, "func", make), "__name__", type(make).__name__)
+        raise UsageError(f"{name} cannot be built from {', '.join(taken) or 'no keywords'}: {error}") from error
     return make(**taken)
 
 

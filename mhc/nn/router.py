@@ -61,7 +61,7 @@ class Router(KeepsFloat32):
         checks.integer("dim", dim)
         checks.integer("num_experts", num_experts)
         checks.integer("top_k", top_k, 1, num_experts)
-        score = parts.instantiate(score) if parts.is_target(score) else score  # type: ignore[arg-type]
+        score = parts.instantiate(score, bind_functions=True)
         if not callable(score):
             checks.one_of("score", score, SCORES)
         checks.one_of("drop_in_eval", drop_in_eval, (True, False))

@@ -17,6 +17,7 @@ from mhc.diagnostics import HealthMonitor
 from mhc.errors import UsageError
 from mhc.formats.export import export_model
 from mhc.models import Transformer
+from mhc.nn import parts
 from tests.compare import assert_near, forward_backward
 
 GUIDE = (Path(__file__).parents[2] / "docs/extending.md").read_text(encoding="utf-8")
@@ -158,3 +159,19 @@ def test_the_guides_command_trains_and_its_run_generates(ideas, tmp_path, capsys
 def test_mistakes_are_named(part, names):
     with pytest.raises(UsageError, match=names):
         mhc.MoE(16, 8, 4, 2, **part)(torch.randn(9, 16))
+
+
+def test_instantiate_calls_binds_and_nests():
+    linear = {"_target_": "torch.nn.Linear", "_args_": [2], "out_features": 3}
+    stack = parts.instantiate({"_target_": "torch.nn.Sequential", "_args_": [linear]})
+    assert stack[0].weight.shape == (3, 2)
+    assert parts.instantiate(linear | {"_partial_": True})(bias=False).bias is None
+    ones = {"_target_": "torch.ones", "size": [2]}
+    assert parts.instantiate({"all": [ones]})["all"][0].tolist() == [1, 1]
+    assert parts.instantiate(ones, bind_functions=True)().tolist() == [1, 1]
+
+
+def test_a_target_that_cannot_be_built_does_not_show_its_values():
+    with pytest.raises(UsageError, match="Linear cannot be built from password") as refusal:
+        parts.instantiate({"_target_": "torch.nn.Linear", "password": "hunter2"})
+    assert "hunter2" not in str(refusal.value)
