@@ -9,10 +9,11 @@ from mhc.nn.router import Router
 from mhc.nn.selection import GroupLimited, HashTable, Routing, TopK
 from mhc.nn.stacks import HyperSequential, SinglePassSequential
 from mhc.nn.step import aux_loss, discard_balance, param_groups, set_balance_group, update_balance
-from mhc.nn.streams import ReduceStreams, expand_streams
+from mhc.nn.streams import Connection, ReduceStreams, expand_streams
 
 __all__ = [
     "BalanceLoss",
+    "Connection",
     "Dispatcher",
     "Experts",
     "GroupLimited",

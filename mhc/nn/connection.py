@@ -16,8 +16,8 @@ from torch.utils.hooks import RemovableHandle
 from mhc import private
 from mhc.backends.interface import Mixing, part_sizes
 from mhc.errors import UsageError
-from mhc.nn.precision import KeepsFloat32, assign, wide_empty
-from mhc.nn.streams import check_streams, weigh_streams
+from mhc.nn.precision import assign, wide_empty
+from mhc.nn.streams import Connection, check_streams, weigh_streams
 from mhc.ops import checks
 from mhc.ops.streams import read_write as ops
 from mhc.ops.streams.chain import Chain
@@ -40,7 +40,7 @@ class Carry:
         self.pre, self.had_grad = pre, torch.is_grad_enabled()
 
 
-class HyperConnection(KeepsFloat32):
+class HyperConnection(Connection):
     """A residual connection over `streams` streams. Per token, with v the streams joined end to end:
 
         z      = weight @ v / sqrt(mean(v^2) + norm_eps)
@@ -201,11 +201,3 @@ class HyperConnection(KeepsFloat32):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, streams={self.streams}, kind={self.kind!r}, layer_index={self.layer_index}"
-
-
-def __getattr__(name: str) -> Any:
-    if name != "HyperSequential":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from mhc.nn.stacks import HyperSequential  # It was released from here.
-
-    return HyperSequential
