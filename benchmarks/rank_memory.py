@@ -17,8 +17,9 @@ from pathlib import Path
 
 import torch
 
-from mhc.plan.planner import compose_settings, make_plan
+from mhc.plan.planner import make_plan
 from mhc.training import ranks
+from mhc.training.cli.compose import compose_config
 from mhc.training.hardware import reset_peak_memory
 from mhc.training.run import train
 
@@ -40,7 +41,7 @@ def growth(words):
     reset_peak_memory(torch.device("cpu"))
     before = resident("VmRSS")
     with redirect_stdout(sys.stderr):
-        train(compose_settings(words))
+        train(compose_config(words))
     return max(ranks.gather(resident("VmHWM") - before))
 
 
@@ -52,7 +53,7 @@ def main():
         grown = {name: growth([*settings, run, f"trainer.max_steps={n}"]) for name, n in (("start", 3), ("resume", 5))}
     finally:
         shutil.rmtree(folder)
-    plan = make_plan(compose_settings(settings))
+    plan = make_plan(compose_config(settings))
     share = 16 * plan.parameters / RANKS
     ranks.log(f"{plan}\n\n| run | growth, MiB | of a rank's share of weights, gradients and AdamW | plan over growth |")
     ranks.log("|---|---|---|---|")

@@ -37,9 +37,10 @@ def add_plan(command: AddCommand) -> None:
 
 
 def plan(args: argparse.Namespace) -> None:
-    from mhc.plan.planner import compose_settings, make_plan
+    from mhc.plan.planner import make_plan
+    from mhc.training.cli.compose import compose_config
 
-    result = make_plan(compose_settings(args.settings))
+    result = make_plan(compose_config(args.settings))
     print(json.dumps(result.summary()) if args.json else result)
 
 

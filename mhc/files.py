@@ -28,16 +28,28 @@ def atomic_write(target: str | os.PathLike[str]) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        yield partial
-        for path in [*partial.rglob("*"), partial]:
-            flush_to_disk(path)
-        os.replace(partial, target)
-        flush_to_disk(target.parent)
+        with naming(target):
+            yield partial
+            for path in [*partial.rglob("*"), partial]:
+                flush_to_disk(path)
+            os.replace(partial, target)
+            flush_to_disk(target.parent)
     finally:
         if partial.is_dir():
             shutil.rmtree(partial)
         else:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Give `path` to a system error that names no file, as that of a write to a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = os.fspath(path)
+        raise
 
 
 def flush_to_disk(path: Path) -> None:

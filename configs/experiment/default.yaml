@@ -1,4 +1,2 @@
 # @package _global_
-# The run that needs no download. Every other experiment asks for a corpus.
-data:
-  path: null # the source of Python's standard library
+# The defaults as they are: a run that needs no download. Every other experiment asks for a corpus.

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mhc.config import Config
 from mhc.models import Transformer
 from mhc.models.sublayers import AttentionBranch, DenseBranch, MoEBranch
 from mhc.parallel.layout import Layout
 from mhc.parallel.mesh import expert_shards
 from mhc.parallel.stages import Stage
 from mhc.training.optim import hidden_matrices
-from mhc.training.settings import Config
 
 # Bytes of a stored weight, and of a matmul's operand.
 WIDTHS = {"32-true": (4, 4), "64-true": (8, 8), "bf16-true": (2, 2), "bf16-mixed": (4, 2), "16-mixed": (4, 2)}
@@ -35,21 +35,21 @@ class RankEstimate:
     position: int
 
     def __post_init__(self) -> None:
-        layout, data, self.shape = self.layout, self.config["data"], self.model.config
+        layout, data, self.shape = self.layout, self.config.data, self.model.config
         self.stored, self.narrow = WIDTHS[self.precision]
         self.stages = [
             Stage(self.model, i, layout.stage_count) for i in range(self.position, layout.stage_count, layout.stages)
         ]
         self.stream = self.stages[0].stream_dtype.itemsize if self.shape["stream_dtype"] else self.stored
-        size = layout.micro_batch_size(data["batch_size"], data["micro_batch_size"])
-        self.micro_batches, self.tokens = data["batch_size"] // layout.data_ranks // size, size * data["seq_len"]
+        size = layout.micro_batch_size(data.batch_size, data.micro_batch_size)
+        self.micro_batches, self.tokens = data.batch_size // layout.data_ranks // size, size * data.seq_len
         self.branches: list[Any] = [sublayer.branch for stage in self.stages for sublayer in stage.sublayers]
         self.layers = [branch.moe for branch in self.branches if isinstance(branch, MoEBranch)]
         self.further = expert_shards(layout.shard_ranks, layout.experts) if layout.experts > 1 else 1
 
     def memory(self) -> dict[str, float]:
         """Bytes at the peak of a step, by kind."""
-        by_muon = set(hidden_matrices(self.model)) if self.config["optim"]["name"] == "muon" else set()
+        by_muon = set(hidden_matrices(self.model)) if self.config.optim.name == "muon" else set()
         own = sum(self._held.values())
         states = sum(count * (1 if weight in by_muon else 2) for weight, count in self._held.items())
         return {
@@ -66,7 +66,7 @@ class RankEstimate:
         """Bytes sent in a step, with ring collectives."""
         layout, shape = self.layout, self.shape
         codes, plain = shape["dim"] + 4, shape["dim"] * self.narrow
-        quantized = 0 if shape["quant"] == "none" else 4 if self.config["parallel"]["quantize_all"] else 1
+        quantized = 0 if shape["quant"] == "none" else 4 if self.config.parallel.quantize_all else 1
         row = quantized * codes + (4 - quantized) * plain + 9 * shape["top_k"]  # with ids, weights and their gradients
         rows = self.tokens * self.micro_batches * self._reached * (1 - 1 / layout.experts)
         gathered = reduced = 0.0
@@ -96,13 +96,13 @@ class RankEstimate:
         per_token = streams + count * ((n > 0) * (12 * n * (n + 2) + dim * self.narrow) + dim * self.stored)
         inside = [self._branch_bytes(sublayer.branch) for sublayer in stage.sublayers]
         head = (n + 3) * dim * self.stored if stage.last else 0
-        return self.tokens * (per_token + head) + (max(inside) if self.config["checkpoint_blocks"] else sum(inside))
+        return self.tokens * (per_token + head) + (max(inside) if self.config.checkpoint_blocks else sum(inside))
 
     def _branch_bytes(self, branch: nn.Module) -> float:
         shape, dim = self.shape, self.shape["dim"]
         if isinstance(branch, AttentionBranch):
             keys = dim * (shape["kv_heads"] or shape["heads"]) // shape["heads"]
-            rotated = 0 if self.config["trainer"]["accelerator"] == "cpu" else dim + 2 * keys  # Its kernel keeps none.
+            rotated = 0 if self.config.trainer.accelerator == "cpu" else dim + 2 * keys  # Its kernel keeps none.
             per_token = (3 * dim + 2 * keys + rotated) * self.narrow
         elif isinstance(branch, DenseBranch):
             per_token = (dim + 3 * branch.mlp.hidden_dim) * self.narrow
@@ -112,7 +112,7 @@ class RankEstimate:
             per_token = (dim + hidden) * self.narrow + 12 * shape["num_experts"] + arrived * (self.layout.experts > 1)
         casts = 0.0
         if self.narrow != self.stored:  # Autocast's copies of the weights that were not gathered narrow.
-            uncopied = self.config["trainer"]["accelerator"] == "cpu" or shape["expert_quant"] != "none"
+            uncopied = self.config.trainer.accelerator == "cpu" or shape["expert_quant"] != "none"
             matrices = [w for w in branch.parameters() if w.ndim == 2 or (w.ndim > 2 and not uncopied)]  # or experts
             if self.layout.shard_ranks == 1:
                 casts = sum(self._held[weight] for weight in matrices)

@@ -1,26 +1,20 @@
 """`mhc plan`: what a run would take, from its settings alone. It needs neither the devices nor the corpus."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hydra import compose, initialize_config_dir
-from hydra.errors import HydraException
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
+from mhc.config import Config
+from mhc.config.schema import TrainerConfig
 from mhc.errors import UsageError
 from mhc.formats.load import find_tokenizer
 from mhc.nn import MoE
 from mhc.parallel.layout import Layout
 from mhc.parallel.sharding import check_layers
 from mhc.plan.estimate import RankEstimate
-from mhc.training.cli.overrides import as_typed
 from mhc.training.flops import active_parameters, flops_per_token
 from mhc.training.hardware import choose_hardware, planned_precision
+from mhc.training.layout import check_layout, model_kind
 from mhc.training.models import describe_model, outline
-from mhc.training.presets import config_dir, model_kind, with_defaults
-from mhc.training.settings import Config, check_layout, check_settings
 
 
 @dataclass
@@ -82,20 +76,18 @@ class Plan:
 
 def make_plan(config: Config) -> Plan:
     """Check the settings as `train` would, and work the run out on the meta device."""
-    config = with_defaults(config)
-    check_settings(config)
     if model_kind(config) != "reference":
         raise UsageError("mhc plan knows only the reference Transformer's activations: choose one of its presets")
-    ranks = _ranks(config["trainer"])
-    precision = planned_precision(config["trainer"], ranks)
-    vocab_size = config["model"].get("vocab_size") or find_tokenizer(str(config["data"]["tokenizer"])).vocab_size
+    ranks = _ranks(config.trainer)
+    precision = planned_precision(config.trainer, ranks)
+    vocab_size = config.model.get("vocab_size") or find_tokenizer(str(config.data.tokenizer)).vocab_size
     model: Any = outline(describe_model(config, vocab_size))
     layout = check_layout(config, model.config["num_experts"], ranks)
     if ranks > 1:
-        check_layers(model, layout.experts, config["parallel"]["quantize_all"], layout.shard, layout.data_ranks)
+        check_layers(model, layout.experts, config.parallel.quantize_all, layout.shard, layout.data_ranks)
     estimates = [RankEstimate(model, config, layout, precision, position) for position in range(layout.stages)]
-    tokens = config["data"]["batch_size"] * config["data"]["seq_len"]
-    flops, micro_batches = flops_per_token(model, config["data"]["seq_len"]), estimates[0].micro_batches
+    tokens = config.data.batch_size * config.data.seq_len
+    flops, micro_batches = flops_per_token(model, config.data.seq_len), estimates[0].micro_batches
 
     # In units of a stage's forward, of which backward takes two. Zero-bubble fills in with weight gradients.
     layers = [layer for layer in model.modules() if isinstance(layer, MoE) and not layer.own_experts]
@@ -116,25 +108,13 @@ def make_plan(config: Config) -> Plan:
     )
 
 
-def compose_settings(overrides: Sequence[str]) -> Config:
-    """The settings that `mhc train` would take from these words. Those that it still lacks are null."""
-    try:
-        with initialize_config_dir(str(config_dir()), version_base="1.3"):
-            config = compose("train", [as_typed(word, sweep=False) for word in overrides])
-            for key in OmegaConf.missing_keys(config):
-                OmegaConf.update(config, key, None)
-            return OmegaConf.to_container(config, resolve=True)  # type: ignore[return-value]
-    except (HydraException, OmegaConfBaseException) as error:
-        raise UsageError(str(error).strip()) from error
-
-
-def _ranks(trainer: dict[str, Any]) -> int:
-    devices = trainer["devices"]
+def _ranks(trainer: TrainerConfig) -> int:
+    devices = trainer.devices
     if devices in ("auto", -1):  # Only then must this be the machine that will train.
         return choose_hardware(trainer).world_size
     if (count := len(devices) if isinstance(devices, list) else devices) < 1:
         raise UsageError(f"trainer.devices={devices} names no device: give the count on each node")
-    return count * trainer["num_nodes"]
+    return count * trainer.num_nodes
 
 
 def _table(title: str, columns: list[dict[str, float]]) -> list[str]:

@@ -11,13 +11,14 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 
 from mhc import data
+from mhc.config import Config
+from mhc.config.schema import DataConfig
 from mhc.data.batches import Batch, check_training, shares
 from mhc.data.shards import Tokens
 from mhc.data.sources import Source, source_names, warn_of_overlap
 from mhc.errors import UsageError
 from mhc.formats.load import find_tokenizer
 from mhc.training.ranks import launcher_rank
-from mhc.training.settings import Config
 
 
 @dataclass
@@ -61,19 +62,19 @@ class TextData(LightningDataModule):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.settings, self.seed = config["data"], config["seed"]
-        self.seq_len: int = self.settings["seq_len"]
-        self.batch_size: int = self.settings["batch_size"]
-        self.val_limit: int | None = config["trainer"]["limit_val_batches"]
+        self.settings, self.seed = config.data, config.seed
+        self.seq_len: int = self.settings.seq_len
+        self.batch_size: int = self.settings.batch_size
+        self.val_limit: int | None = config.trainer.limit_val_batches
         self.shard: tuple[int, int] | None = None
-        self.tokenizer = find_tokenizer(str(self.settings["tokenizer"]))
-        self.vocab_size: int = config["model"].get("vocab_size") or self.tokenizer.vocab_size
+        self.tokenizer = find_tokenizer(str(self.settings.tokenizer))
+        self.vocab_size: int = config.model.get("vocab_size") or self.tokenizer.vocab_size
         if self.vocab_size < self.tokenizer.vocab_size:
             raise UsageError(
                 f"model.vocab_size={self.vocab_size} is less than the {self.tokenizer.vocab_size} ids of the "
                 f"tokenizer {self.tokenizer.name}: raise it, or leave it null"
             )
-        self._end_id = self.tokenizer.end_id if self.settings.get("mask_documents") else None
+        self._end_id = self.tokenizer.end_id if self.settings.mask_documents else None
         self.train, self.val, self.val_shares, self.identity = self._read()
 
     @property
@@ -85,7 +86,7 @@ class TextData(LightningDataModule):
 
         That version trained on validation files inside `data.path`, and read tables as plain text.
         """
-        if identity["sha256"] == self.identity["sha256"] or self.settings.get("weights") is not None:
+        if identity["sha256"] == self.identity["sha256"] or self.settings.weights is not None:
             return
         earlier = self._read(as_released=True)
         if earlier[-1]["sha256"] == identity["sha256"]:
@@ -135,7 +136,7 @@ class TextData(LightningDataModule):
             val_corpus = None if val_path is None else self._prepare(val_path, None, as_released)
             try:
                 if val_corpus is None:
-                    tokens, val[name] = data.split(corpus.tokens, self.settings["val_fraction"], self.seq_len)
+                    tokens, val[name] = data.split(corpus.tokens, self.settings.val_fraction, self.seq_len)
                 else:
                     tokens, val[name] = corpus.tokens, val_corpus.tokens
                 check_training(len(tokens), self.seq_len)
@@ -154,8 +155,8 @@ class TextData(LightningDataModule):
         return data.prepare(
             path,
             self.tokenizer,
-            text_field=self.settings["text_field"],
-            encoding=self.settings["encoding"],
+            text_field=self.settings.text_field,
+            encoding=self.settings.encoding,
             progress=launcher_rank() == 0,
             vocab_size=self.vocab_size,
             exclude=exclude,
@@ -163,9 +164,9 @@ class TextData(LightningDataModule):
         )
 
 
-def _sources(settings: Mapping[str, Any]) -> tuple[list[Source], list[Source], list[float]]:
+def _sources(settings: DataConfig) -> tuple[list[Source], list[Source], list[float]]:
     """Each source's path, validation path and weight. Without weights, a list of paths is one source."""
-    path, val_path, weights = settings["path"], settings["val_path"], settings.get("weights")
+    path, val_path, weights = settings.path, settings.val_path, settings.weights
     if weights is None:
         return [path], [val_path], [1]
     paths = path if isinstance(path, list) else [path]

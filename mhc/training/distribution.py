@@ -1,5 +1,6 @@
 """Laying the run's model out over the ranks, as `parallel.*` says."""
 
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -8,15 +9,15 @@ from torch import Tensor, nn
 
 from mhc import parallel
 from mhc.backends.cpu import memory
+from mhc.config import Config
 from mhc.data.batches import Batch
 from mhc.models import Transformer
-from mhc.training.settings import Config
 from mhc.training.step import Passes
 
 
 def distribute(model: Any, config: Config, device: torch.device, precision: str, fresh: bool) -> nn.Module:
     """This rank's part of `model`. One on the meta device gets memory, and if `fresh` its seed's weights."""
-    settings, born_sharded = dict(config["parallel"]), next(model.parameters()).is_meta
+    settings, born_sharded = asdict(config.parallel), next(model.parameters()).is_meta
     pipeline = {name: settings.pop(name) for name in ("stages", "schedule", "stages_per_rank")}
     if precision == "bf16-mixed" and isinstance(model, Transformer):  # Others may have ops that autocast leaves out.
         settings["gather_dtype"] = torch.bfloat16
@@ -30,7 +31,7 @@ def distribute(model: Any, config: Config, device: torch.device, precision: str,
         model.to_empty(device=device)
         stored = model.state_dict()
         if fresh or any(name not in stored for name, _ in model.named_buffers()):
-            parallel.initialize(model, partial(Transformer, **model.config), config["seed"])
+            parallel.initialize(model, partial(Transformer, **model.config), config.seed)
     return model
 
 

@@ -9,6 +9,7 @@ import torch
 from tqdm import tqdm
 
 from mhc import data
+from mhc.config.schema import TrainerConfig
 from mhc.data.batches import IGNORE_INDEX
 from mhc.data.corpus import text_bytes
 from mhc.data.shards import Tokens
@@ -93,8 +94,7 @@ def _device_and_precision(
     if precision is None and not find_export(run):
         precision = read_checkpoint(run, verify=False).header["config"]["trainer"]["precision"]
     try:
-        settings = {"accelerator": accelerator, "precision": precision or "auto", "devices": 1, "num_nodes": 1}
-        hardware = choose_hardware(settings)
+        hardware = choose_hardware(TrainerConfig(accelerator=accelerator, precision=precision or "auto"))
     except UsageError as error:
         raise UsageError(str(error).replace("trainer.", "--")) from None
     device = hardware.local_devices[0]

@@ -17,6 +17,7 @@ from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy, Strategy
 
 from mhc.backends.cpu import memory
+from mhc.config.schema import TrainerConfig
 from mhc.errors import UsageError
 from mhc.training import npu
 
@@ -83,27 +84,27 @@ class Hardware:
         return None
 
 
-def choose_hardware(trainer: dict[str, Any]) -> Hardware:
+def choose_hardware(trainer: TrainerConfig) -> Hardware:
     """Resolve the `trainer` section's device settings, or say why this machine cannot meet them."""
-    name = _accelerator_name(trainer["accelerator"])
+    name = _accelerator_name(trainer.accelerator)
     accelerator = ACCELERATORS[name]()
-    devices, num_nodes = _under_torchrun(trainer["devices"], trainer["num_nodes"])
+    devices, num_nodes = _under_torchrun(trainer.devices, trainer.num_nodes)
     if name == "mps" and isinstance(devices, int) and devices * num_nodes > 1:
         raise UsageError("MPS has one device: add trainer.accelerator=cpu to run several ranks")
     try:
         devices = accelerator.parse_devices(accelerator.auto_device_count() if devices == "auto" else devices)
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise UsageError(f"trainer.devices={devices} does not suit the {name} accelerator: {error}") from error
-    hardware = Hardware(name, accelerator, devices, num_nodes, _precision(trainer["precision"], name))
+    hardware = Hardware(name, accelerator, devices, num_nodes, _precision(trainer.precision, name))
     _check_precision(hardware.precision, hardware.world_size)
     return hardware
 
 
-def planned_precision(trainer: dict[str, Any], ranks: int) -> str:
+def planned_precision(trainer: TrainerConfig, ranks: int) -> str:
     """The precision on devices that need not be here. Unless the settings name the CPU or MPS, they have bf16."""
-    wanted = trainer["precision"]
+    wanted = trainer.precision
     if wanted == "auto":
-        wanted = "32-true" if trainer["accelerator"] in ("cpu", "mps") else "bf16-mixed"
+        wanted = "32-true" if trainer.accelerator in ("cpu", "mps") else "bf16-mixed"
     _check_precision(precision := _precision(wanted, "cpu"), ranks)
     return precision
 

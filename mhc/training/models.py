@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from mhc.config import Config
 from mhc.errors import UsageError, require
 from mhc.formats.architecture import PRETRAINED, TARGET, construct, locate, retrofit
 from mhc.models import Transformer
 from mhc.nn.parts import check_recordable
-from mhc.training.presets import model_kind
-from mhc.training.settings import Config
+from mhc.training.layout import model_kind
 
 
 def describe_model(config: Config, vocab_size: int | None = None) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def describe_model(config: Config, vocab_size: int | None = None) -> dict[str, A
 
     `vocab_size` is the corpus's; it may be left out for a first check, before the corpus is read.
     """
-    settings, kind = dict(config["model"]), model_kind(config)
+    settings, kind = dict(config.model), model_kind(config)
     if kind == PRETRAINED:
         return _describe_pretrained(config, vocab_size)
     sized: dict[str, Any] = {"vocab_size": vocab_size} if vocab_size else {}
@@ -49,11 +49,11 @@ def describe_model(config: Config, vocab_size: int | None = None) -> dict[str, A
 
 def build_model(config: Config, model_config: dict[str, Any]) -> nn.Module:
     """The model with its first weights. Built in fp32 on the CPU, they are the same for any devices and precision."""
-    torch.manual_seed(config["seed"])
+    torch.manual_seed(config.seed)
     if model_kind(config) != PRETRAINED:
         with _in_the_settings():
             return construct(model_config).train()
-    with _from_the_hub(config["model"]["name"]) as (transformers, name):
+    with _from_the_hub(config.model["name"]) as (transformers, name):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
     return retrofit(model, model_config).train()
 
@@ -70,7 +70,7 @@ def outline(model_config: dict[str, Any]) -> nn.Module | None:
 
 
 def _describe_pretrained(config: Config, vocab_size: int | None) -> dict[str, Any]:
-    settings, seq_len = config["model"], config["data"]["seq_len"]
+    settings, seq_len = config.model, config.data.seq_len
     with _from_the_hub(settings["name"]) as (transformers, name):
         base = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if type(base) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.optim import Optimizer
 
 import mhc
+from mhc.config import Config
 from mhc.data.batches import Batch
 from mhc.formats.checkpoint import FORMAT_VERSION
 from mhc.parallel import gradients
@@ -22,12 +23,11 @@ from mhc.training.blocks import wrap_blocks
 from mhc.training.data import TextData
 from mhc.training.distribution import PipelinePasses, distribute
 from mhc.training.hardware import seed_device
+from mhc.training.layout import check_layout, model_kind
 from mhc.training.models import build_model
 from mhc.training.nonfinite import find_culprit
 from mhc.training.objective import Objective
 from mhc.training.optim import build_optimizer, build_schedule
-from mhc.training.presets import model_kind
-from mhc.training.settings import Config, check_layout
 from mhc.training.step import Passes
 from mhc.training.validation import validation_losses
 
@@ -72,7 +72,7 @@ class LanguageModel(LightningModule):
         super().__init__()
         self.config, self.model_config = config, model_config
         self.automatic_optimization = False
-        self.schedule = build_schedule(config["optim"], config["trainer"]["max_steps"])
+        self.schedule = build_schedule(config.optim, config.trainer.max_steps)
         self.progress = Progress()
         self.result = StepResult()
         self.val_losses: dict[str, float] = {}
@@ -89,8 +89,8 @@ class LanguageModel(LightningModule):
         data.shard = (ranks.rank() % self.layout.data_ranks, self.layout.data_ranks)
         with torch.device("meta") if world_size > 1 and model_kind(config) == "reference" else nullcontext():
             self.model = build_model(config, self.model_config)
-        self.objective = Objective(self.model, data.vocab_size, config["data"]["mask_documents"])
-        wrap_blocks(self.model, compile=config["compile"], checkpoint_blocks=config["checkpoint_blocks"])
+        self.objective = Objective(self.model, data.vocab_size, config.data.mask_documents)
+        wrap_blocks(self.model, compile=config.compile, checkpoint_blocks=config.checkpoint_blocks)
 
     def configure_model(self) -> None:
         if self.trainer.world_size > 1:
@@ -98,11 +98,11 @@ class LanguageModel(LightningModule):
             self.model = self.objective.model = model
             if self.objective.has_loss and not self.objective.reference_loss:  # That one calls the module.
                 register_fsdp_forward_method(self.model, "loss")
-        size = self.layout.micro_batch_size(self.config["data"]["batch_size"], self.config["data"]["micro_batch_size"])
+        size = self.layout.micro_batch_size(self.config.data.batch_size, self.config.data.micro_batch_size)
         self.passes = (PipelinePasses if self.layout.stages > 1 else Passes)(self.objective, size, self.manual_backward)
 
     def configure_optimizers(self) -> Optimizer:
-        return build_optimizer(self.model, self.config["optim"])
+        return build_optimizer(self.model, self.config.optim)
 
     def on_fit_start(self) -> None:
         self.trainer.should_stop = False  # However short `max_time` is, take a step and end in the usual way.
@@ -114,7 +114,7 @@ class LanguageModel(LightningModule):
         optimizer.step()  # Calls on_before_optimizer_step.
         optimizer.zero_grad()
         self.progress.step += 1
-        self.progress.tokens += self.config["data"]["batch_size"] * self.config["data"]["seq_len"]
+        self.progress.tokens += self.config.data.batch_size * self.config.data.seq_len
         if self.result.finite:
             mhc.update_balance(self.passes.routers)
             self.progress.skipped_in_a_row = 0
@@ -137,7 +137,7 @@ class LanguageModel(LightningModule):
         loss, with_routers, grad_norm = torch.cat([losses, norm.to(losses)[None]]).tolist()  # The one host sync.
         loss = loss / self.trainer.world_size if math.isfinite(with_routers) else with_routers
         self.result = StepResult(loss, grad_norm, optimizer.param_groups[0]["lr"])
-        limit = self.config["trainer"]["gradient_clip_val"]
+        limit = self.config.trainer.gradient_clip_val
         if not self.result.finite:
             optimizer.zero_grad()  # An optimiser skips weights with no gradient, decay included.
         elif limit and grad_norm > limit and sharded:
@@ -180,7 +180,7 @@ class LanguageModel(LightningModule):
             group["lr"] = group["peak_lr"] * factor
 
     def _accumulate_gradients(self, batch: Batch) -> Tensor:
-        key = f"{self.config['seed']} {self.progress.step} {self.global_rank}".encode()
+        key = f"{self.config.seed} {self.progress.step} {self.global_rank}".encode()
         seed_device(self.device, int.from_bytes(hashlib.blake2b(key, digest_size=7).digest(), "little"))
         return self.passes.train(batch)
 
@@ -192,7 +192,7 @@ class LanguageModel(LightningModule):
         if scaler is not None and math.isfinite(result.loss) and scaler.get_scale() > 1:
             return  # fp16 finds its loss scale by overflowing.
         progress.skipped_in_a_row += 1
-        if progress.skipped_in_a_row >= self.config["max_skipped_steps"]:
+        if progress.skipped_in_a_row >= self.config.max_skipped_steps:
             culprit = find_culprit(self.model, lambda: self._accumulate_gradients(batch))
             raise ranks.RunStopped(
                 f"stopped at step {progress.step}, after {progress.skipped_in_a_row} steps in a row with a "

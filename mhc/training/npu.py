@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import MixedPrecision, Precision
 from mhc.backends import UnavailableError
 from mhc.backends.npu import vendor
 from mhc.errors import UsageError
-from mhc.training.settings import flatten
+from mhc.fields import flatten
 
 DEVICE_FILES = Path("/dev")  # The driver makes davinci0, davinci1, ... here.
 

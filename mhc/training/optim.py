@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
 import mhc
+from mhc.config.schema import OptimConfig
 from mhc.models import Transformer
 from mhc.nn import HyperConnection, ReduceStreams, Router
 from mhc.training.muon import Muon
@@ -40,11 +41,9 @@ class Schedule:
         return self.final_fraction + (1 - self.final_fraction) * left
 
 
-def build_schedule(optim: dict[str, Any], max_steps: int) -> Schedule:
-    total_steps = optim["total_steps"] or max_steps
-    return Schedule(
-        optim["schedule"], optim["warmup_steps"], total_steps, optim["final_fraction"], optim["decay_fraction"]
-    )
+def build_schedule(optim: OptimConfig, max_steps: int) -> Schedule:
+    total_steps = optim.total_steps or max_steps
+    return Schedule(optim.schedule, optim.warmup_steps, total_steps, optim.final_fraction, optim.decay_fraction)
 
 
 def hidden_matrices(model: nn.Module) -> list[Tensor]:
@@ -94,24 +93,22 @@ class Combined(Optimizer):
         return result
 
 
-def build_optimizer(model: nn.Module, optim: dict[str, Any]) -> Combined:
+def build_optimizer(model: nn.Module, optim: OptimConfig) -> Combined:
     """AdamW alone, or Muon and then AdamW. Each group's `peak_lr` is what the schedule scales."""
-    groups = mhc.param_groups(model, optim["weight_decay"])
+    groups = mhc.param_groups(model, optim.weight_decay)
     parts: list[Optimizer] = []
-    adamw_lr = optim["lr"]
-    if optim["name"] == "muon":
+    adamw_lr = optim.lr
+    if optim.name == "muon":
         matrices = hidden_matrices(model)
-        parts.append(
-            Muon(matrices, optim["lr"], optim["momentum"], optim["weight_decay"], optim["newton_schulz_steps"])
-        )
+        parts.append(Muon(matrices, optim.lr, optim.momentum, optim.weight_decay, optim.newton_schulz_steps))
         taken = set(matrices)
         groups = [{**group, "params": [p for p in group["params"] if p not in taken]} for group in groups]
-        adamw_lr = optim["adamw_lr"]
-    first, second = optim["betas"]
+        adamw_lr = optim.adamw_lr
+    first, second = optim.betas
     fused = next(model.parameters()).device.type in ("cpu", "cuda", "mps")
     groups = [group for group in groups if group["params"]]
     if groups:
-        parts.append(AdamW(groups, adamw_lr, (float(first), float(second)), optim["eps"], fused=fused or None))
+        parts.append(AdamW(groups, adamw_lr, (float(first), float(second)), optim.eps, fused=fused or None))
     optimizer = Combined(*parts)
     for group in optimizer.param_groups:
         group["peak_lr"] = group["lr"]

@@ -1,15 +1,16 @@
-"""The files of `configs/`, and their defaults for settings that were written before a key existed."""
+"""What Hydra composes a config from: the presets in `configs/`, over the defaults of `mhc.config`."""
 
-import copy
-import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
-from mhc.formats.architecture import TARGET
-
-Config = dict[str, Any]
+from mhc import fields
+from mhc.config.schema import Config, PretrainedConfig
+from mhc.models.config import TransformerConfig
 
 
 def config_dir() -> Path:
@@ -18,33 +19,37 @@ def config_dir() -> Path:
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 
-def model_kind(config: Config) -> str:
-    """Which of reference, custom and pretrained the `model.*` settings describe."""
-    return "custom" if TARGET in config["model"] else "pretrained" if "name" in config["model"] else "reference"
+def preset(name: str, resolve: bool = False) -> Any:
+    """One file of `configs/`, as plain values."""
+    return OmegaConf.to_container(OmegaConf.load(config_dir() / f"{name}.yaml"), resolve=resolve)
 
 
-def with_defaults(config: Config) -> Config:
-    """A copy of `config` with the settings that it is too old for, at their defaults."""
-    filled = copy.deepcopy(config)
-    for name, default in copy.deepcopy(_defaults()).items():
-        given = filled.setdefault(name, default)
-        if isinstance(given, dict) and isinstance(default, dict):
-            given |= {key: value for key, value in default.items() if key not in given}
-    if isinstance(filled.get("model"), dict) and model_kind(filled) == "reference":
-        model = copy.deepcopy(preset("model/default"))
-        filled["model"] |= {key: value for key, value in model.items() if key not in filled["model"]}
-    return filled
+def plug_ins() -> dict[str, Any]:
+    """The `logger` and `callbacks` sections with every preset of theirs in them."""
+    sections: dict[str, Any] = {"logger": {}, "callbacks": {}}
+    for group, section in sections.items():
+        for file in (config_dir() / group).glob("*.yaml"):
+            section |= preset(f"{group}/{file.stem}", resolve=True)
+    return sections
 
 
-@functools.cache
-def preset(name: str) -> Any:
-    """One file of `configs/` as it is written. Do not change the result."""
-    return OmegaConf.to_container(OmegaConf.load(config_dir() / f"{name}.yaml"))
+@contextmanager
+def without_defaults() -> Iterator[None]:
+    """In here, Hydra composes only what a command and its presets say."""
+    _store_defaults(empty=True)
+    try:
+        yield
+    finally:
+        _store_defaults()
 
 
-@functools.cache
-def _defaults() -> Config:
-    """Where to read and where to write have no default here."""
-    top = {name: value for name, value in preset("train").items() if name not in ("defaults", "hydra", "run_dir")}
-    data = {name: value for name, value in preset("data/default").items() if name != "path"}
-    return top | {"data": data, "optim": preset("optim/adamw"), "trainer": preset("trainer/default")}
+def _store_defaults(empty: bool = False) -> None:
+    run = fields.defaults_of(Config) | {"model": fields.defaults_of(TransformerConfig)}
+    nodes = {(group, "default"): run.pop(group) for group in ("data", "model", "optim", "trainer")}
+    nodes["model", "pretrained-defaults"] = fields.defaults_of(PretrainedConfig)
+    for (group, name), node in nodes.items():
+        ConfigStore.instance().store(name, {} if empty else node, group=group)
+    ConfigStore.instance().store("run-defaults", {} if empty else run)
+
+
+_store_defaults()

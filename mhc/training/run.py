@@ -4,7 +4,7 @@ import logging
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -14,6 +14,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
 from mhc import backends
+from mhc.config import Config
 from mhc.errors import UsageError
 from mhc.nn import MoE
 from mhc.training import private
@@ -23,35 +24,37 @@ from mhc.training.callbacks.metrics import Metrics
 from mhc.training.callbacks.summary import Summary
 from mhc.training.callbacks.user import build_callbacks, check_monitors
 from mhc.training.checkpoint.callback import Checkpoints
+from mhc.training.checkpoint.inherit import config_from_values
 from mhc.training.checkpoint.run_dir import RunFolder
 from mhc.training.hardware import Hardware, choose_hardware, reset_peak_memory
 from mhc.training.launch.cluster import adopt_slurm_ranks, ranks_together, started_as_a_rank
 from mhc.training.launch.launcher import launch
 from mhc.training.launch.signals import outliving_the_reader
+from mhc.training.layout import check_layout, model_kind
 from mhc.training.models import describe_model, outline
 from mhc.training.module import LanguageModel
 from mhc.training.oom import check_batch_memory, check_host_memory, explained_if_out_of_memory
 from mhc.training.optim import hidden_matrices
-from mhc.training.presets import model_kind, with_defaults
-from mhc.training.settings import TRAINER_EXTRAS, Config, check_layout, check_settings
 from mhc.training.validation import RunData
 
 
-def train(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
-    """Train as `config` says, which is configs/train.yaml as plain values, and return summary.json's content.
+def train(config: Config | Mapping[str, Any], callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
+    """Train as `config` says, and return summary.json's content.
 
+    config: the keys of `mhc train`, as nested plain values. Those left out come from the run that is resumed, from
+        `init_from`, or from their defaults.
     `callbacks` are added to Lightning's. With several devices they need ranks started by torchrun.
     """
-    config = with_defaults(config)
-    check_settings(config)
+    if not isinstance(config, Config):
+        config = config_from_values(config)
     adopt_slurm_ranks()
-    hardware = choose_hardware(config["trainer"])
-    hardware.check_model(config["model"])
+    hardware = choose_hardware(config.trainer)
+    hardware.check_model(config.model)
     check_layout(config, 0, hardware.world_size)
     model_config = describe_model(config)  # Its mistakes should not wait for the corpus.
     if model_kind(config) == "reference":
         check_layout(config, model_config["num_experts"], hardware.world_size)
-    loggers, configured = Loggers(config, RunFolder(str(config["run_dir"]))), build_callbacks(config)
+    loggers, configured = Loggers(config, RunFolder(str(config.run_dir))), build_callbacks(config)
     if hardware.world_size > 1 and not started_as_a_rank():
         if callbacks:
             raise UsageError(
@@ -73,7 +76,7 @@ def train(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
 
 def _prepare(config: Config, hardware: Hardware) -> tuple[RunData, dict[str, Any]]:
     """The corpus and the model's architecture, both checked."""
-    check_batch_memory(config["data"]["batch_size"], config["data"]["seq_len"], hardware.num_nodes)
+    check_batch_memory(config.data.batch_size, config.data.seq_len, hardware.num_nodes)
     data = RunData(config)
     model_config = describe_model(config, data.vocab_size)
     _check_outline(config, model_config, hardware)
@@ -85,10 +88,10 @@ def _check_outline(config: Config, model_config: dict[str, Any], hardware: Hardw
         return
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UsageError(f"this {type(model).__name__} has no parameter to train: check the model.* settings")
-    if config["optim"]["name"] == "muon" and not hidden_matrices(model):
+    if config.optim.name == "muon" and not hidden_matrices(model):
         raise UsageError(f"optim=muon finds no hidden matrix in this {type(model).__name__}: use optim=adamw")
     counts = {layer.router.num_experts for layer in model.modules() if isinstance(layer, MoE)}
-    if not counts and config["parallel"]["experts"] > 1:
+    if not counts and config.parallel.experts > 1:
         raise UsageError("parallel.experts shards mhc.MoE layers, and this model has none: set it to 1")
     for num_experts in counts:
         check_layout(config, num_experts, hardware.world_size)
@@ -99,10 +102,10 @@ def _check_outline(config: Config, model_config: dict[str, Any], hardware: Hardw
 def _try_forward(module: LanguageModel, hardware: Hardware) -> None:
     """Check a user's logits before the folder is made. A model for an accelerator may not run on the CPU."""
     if hardware.name == "cpu":
-        ids = torch.zeros(1, module.config["data"]["seq_len"], dtype=torch.int64)
+        ids = torch.zeros(1, module.config.data.seq_len, dtype=torch.int64)
         module.model.eval()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            module.objective.cross_entropy(ids, ids, ids if module.config["data"]["mask_documents"] else None)
+            module.objective.cross_entropy(ids, ids, ids if module.config.data.mask_documents else None)
         module.model.train()
 
 
@@ -130,7 +133,7 @@ def _fit(
     on_ctrl_c = signal.getsignal(signal.SIGINT)
     with closing(checkpoints), closing(metrics), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec.*")  # Lightning's use of torch, not the user's.
-        if module.config["resume"]:
+        if module.config.resume:
             warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
         try:
             trainer.fit(module, datamodule=data)
@@ -145,21 +148,24 @@ def _fit(
 
 
 def _build_trainer(config: Config, hardware: Hardware, callbacks: list[Callback], folder: RunFolder) -> Trainer:
-    settings = config["trainer"]
+    settings = config.trainer
     for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.INFO if settings.get("profiler") else logging.WARNING)
-    extras = {name: value for name, value in settings.items() if name in TRAINER_EXTRAS}
-    extras.setdefault("enable_model_summary", False)
-    on_the_way = settings["val_check_interval"] and settings["limit_val_batches"] != 0
+        logging.getLogger(name).setLevel(logging.INFO if settings.profiler else logging.WARNING)
+    on_the_way = settings.val_check_interval and settings.limit_val_batches != 0
     try:
         trainer = Trainer(
             **hardware.trainer_arguments(),
-            **extras,
-            max_steps=settings["max_steps"],
-            val_check_interval=settings["val_check_interval"] if on_the_way else settings["max_steps"],
+            max_time=settings.max_time,
+            profiler=settings.profiler,
+            deterministic=settings.deterministic,
+            benchmark=settings.benchmark,
+            detect_anomaly=bool(settings.detect_anomaly),
+            enable_model_summary=bool(settings.enable_model_summary),
+            max_steps=settings.max_steps,
+            val_check_interval=settings.val_check_interval if on_the_way else settings.max_steps,
             check_val_every_n_epoch=None,
             num_sanity_val_steps=0,
-            log_every_n_steps=settings["log_every_n_steps"],
+            log_every_n_steps=settings.log_every_n_steps,
             default_root_dir=folder.path / "lightning",  # Keeps a ModelCheckpoint out of the run's checkpoints.
             callbacks=callbacks,
             # Our callbacks and the data module do these, unless the user brings Lightning's.

@@ -15,7 +15,7 @@ from lightning.pytorch import Callback
 from omegaconf import OmegaConf
 
 from mhc.formats.checkpoint import read_checkpoint
-from mhc.training.cli.app import config_dir
+from mhc.training.presets import config_dir
 from mhc.training.run import train
 
 TINY = {

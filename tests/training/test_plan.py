@@ -17,7 +17,8 @@ from mhc.parallel.gradients import local_part
 from mhc.parallel.layout import Layout
 from mhc.parallel.stages import Stage
 from mhc.plan.estimate import RankEstimate, ranks_reached
-from mhc.plan.planner import compose_settings, make_plan
+from mhc.plan.planner import make_plan
+from mhc.training.cli.compose import compose_config
 
 DOCS = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
 
@@ -34,7 +35,7 @@ def as_rank(rank, ranks):
 @pytest.fixture(scope="module")
 def paper():
     (command,) = re.findall(r"mhc plan (model=paper-27b.*?)\n```", DOCS, re.DOTALL)
-    config = compose_settings(shlex.split(command.replace("\\\n", "")))
+    config = compose_config(shlex.split(command.replace("\\\n", "")))
     return config, make_plan(config)
 
 
@@ -49,9 +50,9 @@ def test_the_docs_show_the_plan_of_a_27b_layout_that_fits(paper):
 def test_that_layout_builds_with_the_weights_that_the_plan_counts(paper, rank):
     config, plan = paper
     with torch.device("meta"):
-        whole = mhc.models.Transformer(**config["model"])
+        whole = mhc.models.Transformer(**config.model)
     with as_rank(rank, 64):
-        model = parallel.pipeline_model(whole, device_type="cpu", gather_dtype=torch.bfloat16, **config["parallel"])
+        model = parallel.pipeline_model(whole, device_type="cpu", gather_dtype=torch.bfloat16, **vars(config.parallel))
         parts = [local_part(weight) for weight in model.parameters()]
     assert all(part.is_meta for part in parts)
     assert sum(part.nbytes for part in parts) == pytest.approx(plan.memory[-(rank > 0)]["weights"], rel=0.01)
@@ -63,8 +64,8 @@ def test_that_layout_builds_with_the_weights_that_the_plan_counts(paper, rank):
 )
 def test_activations_are_what_a_forward_saves(words):
     sizes = ["data.batch_size=2", "data.seq_len=32", "model.layers=3"]
-    config = compose_settings(["trainer.accelerator=cpu", *sizes, *words.split()])
-    model, saved = mhc.models.Transformer(**config["model"] | {"vocab_size": 16}), {}
+    config = compose_config(["trainer.accelerator=cpu", *sizes, *words.split()])
+    model, saved = mhc.models.Transformer(**config.model | {"vocab_size": 16}), {}
 
     def note(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
@@ -87,7 +88,7 @@ def test_ranks_reached_is_the_mean_over_random_routings():
 
 def test_traffic_and_bubbles_of_small_layouts():
     def plan(*words):
-        return make_plan(compose_settings(["trainer.accelerator=cpu", "trainer.devices=2", "model.layers=4", *words]))
+        return make_plan(compose_config(["trainer.accelerator=cpu", "trainer.devices=2", "model.layers=4", *words]))
 
     replicas = plan()
     assert (replicas.bubble, replicas.wire[0]["gradients"]) == (0, 4 * replicas.parameters)
@@ -123,7 +124,7 @@ def test_the_command_prints_json(capsys):
         assert cli.main(["plan", "trainer.accelerator=cpu", "trainer.devices=2", *words, "--json"]) == 0
         return json.loads(capsys.readouterr().out)
 
-    model = mhc.models.Transformer(**compose_settings([])["model"] | {"vocab_size": 256})
+    model = mhc.models.Transformer(**compose_config([]).model | {"vocab_size": 256})
     count = sum(weight.numel() for weight in model.parameters())
     for shard in (1, 2):
         found = plan("model.vocab_size=256", f"parallel.shard={shard}")
@@ -139,7 +140,7 @@ def test_the_command_prints_json(capsys):
 )
 def test_a_schedule_may_go_by_torchs_name(typed, ours):
     words = ["trainer.devices=2", "parallel.stages=2", "model.layers=4", f"parallel.schedule={typed}"]
-    assert make_plan(compose_settings(words)).layout.schedule == ours
+    assert make_plan(compose_config(words)).layout.schedule == ours
 
 
 def test_a_rank_is_born_with_one_weight_in_memory_at_a_time():

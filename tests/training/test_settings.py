@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import mhc
+from mhc.config import Config
 from mhc.errors import UsageError
 from mhc.models import Transformer
-from mhc.training.cli.app import config_dir, main
+from mhc.training.cli.app import main
+from mhc.training.presets import config_dir
 from mhc.training.ranks import RunStopped
-from mhc.training.settings import check_settings
 from tests.training import jobs
 
 
@@ -126,7 +127,7 @@ def on_meta(*overrides):
 @pytest.mark.parametrize("path", PRESETS, ids=lambda path: f"{path.parent.name}={path.stem}")
 def test_every_preset_passes_the_checks(path):
     overrides = (f"{path.parent.name}={path.stem}", "data.path=corpus.txt", "init_from=run")
-    check_settings(jobs.composed(*overrides))
+    Config.from_dict(jobs.composed(*overrides))
     assert on_meta(*overrides).config["connection"] == "mhc"
 
 

@@ -20,7 +20,7 @@ class HealthLog(Callback):
 
     def __init__(self, module: LanguageModel, folder: RunFolder, metrics: Metrics) -> None:
         self.module, self.folder, self.metrics = module, folder, metrics
-        self.every = module.config["health"]["every"]
+        self.every = module.config.health.every
         self.watching: ExitStack | None = None
 
     def on_fit_start(self, *_: Any) -> None:

@@ -7,14 +7,15 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 
+from mhc.config import Config
 from mhc.errors import UsageError, require
+from mhc.fields import flatten
 from mhc.files import atomic_write
 from mhc.formats.architecture import TARGET, instantiate, locate
 from mhc.training import ranks
 from mhc.training.callbacks.user import entries
 from mhc.training.checkpoint.run_dir import RunFolder
 from mhc.training.module import LanguageModel
-from mhc.training.settings import Config, flatten
 
 TENSORBOARD = {
     TARGET: "lightning.pytorch.loggers.TensorBoardLogger",
@@ -37,7 +38,7 @@ class Loggers(Callback):
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self.config, self.folder = config, folder
         self.settings = entries(config, "logger")
-        if config["tensorboard"]:
+        if config.tensorboard:
             self.settings.setdefault("logger.tensorboard", TENSORBOARD)
         self.loggers: dict[str, Any] = {}
         for key, settings in self.settings.items():
@@ -77,7 +78,7 @@ class Loggers(Callback):
             try:
                 logger = self.loggers[key] = instantiate(settings)
                 if not (kind is MLFlowLogger and key in earlier):  # MLflow refuses a parameter that has changed.
-                    logger.log_hyperparams(dict(flatten(self.config | {"logger": {}})))  # Those may hold a password.
+                    logger.log_hyperparams(dict(flatten(self.config.stored() | {"logger": {}})))
             except Exception as error:  # Each service has its own kinds: no login, no server, no such run.
                 raise UsageError(f"{key} cannot start: {error}") from error
             if kind in ID_KEYWORDS:

@@ -70,18 +70,18 @@ class Summary(Callback):
             ranks.log("Back ends: " + ", ".join(f"{op}={name}" for op, name in sorted(values["backends"].items())))
 
     def _print_sample(self, trainer: Trainer) -> None:
-        sample = self.module.config["sample"]
-        if not sample["tokens"]:
+        sample = self.module.config.sample
+        if not sample.tokens:
             return
         # Every rank takes part in every forward pass of a sharded model, so none may stop early.
         with trainer.precision_plugin.forward_context(), ExitStack() as eager:
-            if self.module.config["compile"]:  # Each length would be compiled again.
+            if self.module.config.compile:  # Each length would be compiled again.
                 eager.enter_context(torch.compiler.set_stance("force_eager"))
             text = Saved(self.module.model.eval(), self.data.tokenizer, self.data.seq_len).complete(
-                str(sample["prompt"]),
-                sample["tokens"],
-                temperature=sample["temperature"],
-                seed=self.module.config["seed"],
+                str(sample.prompt),
+                sample.tokens,
+                temperature=sample.temperature,
+                seed=self.module.config.seed,
                 stop_at_end=False,
             )
         ranks.log(f"Sample:\n{printable(text)}")

@@ -11,10 +11,10 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, callbacks
 
+from mhc.config import Config
 from mhc.errors import UsageError
 from mhc.formats.architecture import TARGET, instantiate
 from mhc.training import ranks
-from mhc.training.settings import Config
 
 # These take over the optimiser or the batches.
 UNFIT_CALLBACKS = {
@@ -38,10 +38,10 @@ def build_callbacks(config: Config) -> list[Callback]:
         for kind, remedy in UNFIT_CALLBACKS.items():
             if isinstance(callback, kind):
                 raise UsageError(f"{key} is a {kind.__name__}, which this trainer cannot serve: {remedy}")
-        if isinstance(callback, callbacks.ModelCheckpoint) and config["parallel"]["stages"] > 1:
+        if isinstance(callback, callbacks.ModelCheckpoint) and config.parallel.stages > 1:
             raise UsageError(f"{key} would save only the first of parallel.stages: raise checkpoint.keep instead")
         if isinstance(callback, callbacks.ModelCheckpoint) and callback.dirpath is None:
-            callback.dirpath = os.path.realpath(Path(str(config["run_dir"]), "lightning").expanduser())
+            callback.dirpath = os.path.realpath(Path(str(config.run_dir), "lightning").expanduser())
         built.append(callback)
     return built
 
@@ -61,7 +61,7 @@ def check_monitors(own: Sequence[Callback], sets: Collection[str]) -> None:
 
 def entries(config: Config, group: str) -> dict[str, dict[str, Any]]:
     """The group's objects under their keys. It is one object's settings, or names with settings; null is off."""
-    given = config[group] or {}
+    given = getattr(config, group) or {}
     if not isinstance(given, dict):
         raise UsageError(f"{group} is a group of settings: add one as +{group}.NAME._target_=package.Class")
     entries = {group: given} if TARGET in given else {f"{group}.{name}": value for name, value in given.items()}

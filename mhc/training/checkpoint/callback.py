@@ -40,8 +40,8 @@ class Checkpoints(Callback):
     ) -> None:
         self.callbacks, self.ended = callbacks, False
         self.module, self.data, self.folder, self.metrics = module, data, folder, metrics
-        self.settings = module.config["checkpoint"]
-        self.writer = Writer(self.settings["sharded"], self.settings.get("background", False))
+        self.settings = module.config.checkpoint
+        self.writer = Writer(self.settings.sharded, self.settings.background)
         self.writing: int | None = None  # the step whose write may not have finished
         self.signals = StopSignals()
         self.start: Path | None = None
@@ -54,7 +54,7 @@ class Checkpoints(Callback):
         # Under torchrun, each rank has named the default run_dir by its own clock.
         self.folder.path, self.start, self.saved_step, self.module.progress = ranks.on_first_rank(self._claim)
         self.first_step = self.module.progress.step
-        self.module.starts_afresh = self.start is None and self.module.config["init_from"] is None
+        self.module.starts_afresh = self.start is None and self.module.config.init_from is None
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
         ranks.on_every_rank(lambda: self._restore(trainer))
@@ -63,7 +63,7 @@ class Checkpoints(Callback):
         self.signals.catch()
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        progress, every = self.module.progress, self.settings["every"]
+        progress, every = self.module.progress, self.settings.every
         if progress.step == self.first_step:
             return
         if number := ranks.all_reduce_max(self.signals.received, self.module.device):
@@ -119,7 +119,7 @@ class Checkpoints(Callback):
         target = self.folder.checkpoints / step_file(step)
         with self._explained(step):
             ranks.on_first_rank(self.metrics.sync)  # The log must reach as far as any checkpoint.
-            self.writer.write(target, header, sections, lambda: self.folder.publish(step, self.settings["keep"]))
+            self.writer.write(target, header, sections, lambda: self.folder.publish(step, self.settings.keep))
         self.writing = self.counted_from = step
 
     def _finish_write(self) -> None:
@@ -143,7 +143,7 @@ class Checkpoints(Callback):
         return {
             "global_step": self.module.progress.step,
             "progress": asdict(self.module.progress),
-            "config": self.module.config,
+            "config": self.module.config.stored(),
             "model_config": self.module.model_config,
             "tokenizer": self.data.tokenizer.state(),
             "corpus": self.data.identity,
@@ -152,7 +152,7 @@ class Checkpoints(Callback):
 
     def _claim(self) -> tuple[Path, Path | None, int | None, Progress]:
         """Nothing in the folder changes until the weights to start from have passed their checks."""
-        module, resume = self.module, self.module.config["resume"]
+        module, resume = self.module, self.module.config.resume
         start = self.folder.choose_start(None if resume is None else str(resume))
         progress, saved_step = Progress(), None
         if start is not None:
@@ -162,7 +162,7 @@ class Checkpoints(Callback):
             progress = Progress(**checkpoint.header["progress"])
             ranks.log("\n  note: ".join([f"Resuming after step {progress.step}, from {start}", *changes]))
             saved_step = progress.step if self.folder.holds(start) else None
-        elif (source := module.config["init_from"]) is not None:
+        elif (source := module.config.init_from) is not None:
             notes = read_initial_weights(source).check(module.model, module.model_config, self.data.tokenizer)
             ranks.log("\n  note: ".join([f"Starting from the weights of {source}", *notes]))
         elif resume is not None:
@@ -174,7 +174,7 @@ class Checkpoints(Callback):
     def _restore(self, trainer: Trainer) -> None:
         step = self.counted_from = self.module.progress.step
         if self.start is None:
-            if (source := self.module.config["init_from"]) is not None:
+            if (source := self.module.config.init_from) is not None:
                 state.load_weights(self.module.model, read_initial_weights(source, verify=False).weights)
             return
         checkpoint = read_checkpoint(self.start, verify=False)  # Rank 0 has verified it.

@@ -22,6 +22,11 @@ class InitialWeights:
     model_config: dict[str, Any]
     tokenizer: Tokenizer
 
+    def config(self) -> dict[str, Any]:
+        """The keys that give the source's model and tokenizer."""
+        tokenizer = "bytes" if self.tokenizer.name == "bytes" else self.source
+        return {"model": dict(self.model_config), "data": {"tokenizer": tokenizer}}
+
     def check(self, model: nn.Module, model_config: Mapping[str, Any], tokenizer: Tokenizer) -> list[str]:
         """Raise a `UsageError` that names the weights that do not fit; else return the differences worth a note."""
         ours = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
+from mhc.config import find_key, keys_for, redact, with_defaults
+from mhc.config.schema import OptimConfig
 from mhc.errors import UsageError
+from mhc.fields import Tag, defaults_of, flatten
 from mhc.formats.architecture import PRETRAINED, kind_of
 from mhc.formats.checkpoint import Checkpoint
 from mhc.models import Transformer
+from mhc.models.config import TransformerConfig
 from mhc.nn.parts import targets
 from mhc.training.optim import build_schedule
-from mhc.training.presets import with_defaults
-from mhc.training.settings import MODEL_DEFAULTS, Config, flatten
 
 # They change how the reference model computes, but not what its weights mean.
 FREE_MODEL_KEYS = (
@@ -52,12 +54,11 @@ def check_resume(checkpoint: Checkpoint, present: Mapping[str, Any]) -> list[str
     return changes + _jump_in_rate(old, new, step)
 
 
-def comparable(config: Config) -> dict[str, Any]:
-    """A job's settings under dotted keys, without those that only say where and how it starts."""
-    settings = {key: value for key, value in flatten(config) if key not in ("run_dir", "resume", "trust_code")}
-    if settings.get("optim.schedule") == "wsd":
-        settings["optim.schedule"] = "constant-linear"
-    return settings
+def comparable(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config under dotted keys, without its secrets and the keys that belong to one start."""
+    values = with_defaults(config)
+    keys = keys_for(values)
+    return {name: value for name, value in flatten(redact(values)) if Tag.START not in find_key(keys, name).tags}
 
 
 def differences(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
@@ -73,7 +74,7 @@ def model_differences(saved: Mapping[str, Any], present: Mapping[str, Any], free
         return [f"the model was a {kind} one and is now a {kind_of(present)} one"]
     old, new = dict(saved), dict(present)
     if kind == "reference":
-        old = MODEL_DEFAULTS | old
+        old = defaults_of(TransformerConfig) | old
         if not targets(old):  # Built again, the router's parts get their new settings too.
             with suppress(TypeError, ValueError), torch.device("meta"):
                 old = Transformer(**old).config
@@ -83,9 +84,11 @@ def model_differences(saved: Mapping[str, Any], present: Mapping[str, Any], free
     return differences(*({"model": {key: config[key] for key in config if key not in free}} for config in (old, new)))
 
 
-def _jump_in_rate(old: Config, new: Config, step: int) -> list[str]:
-    def rate(config: Config, at: int) -> float:
-        return config["optim"]["lr"] * build_schedule(config["optim"], config["trainer"]["max_steps"]).factor(at)
+def _jump_in_rate(old: Mapping[str, Any], new: Mapping[str, Any], step: int) -> list[str]:
+    def rate(config: Mapping[str, Any], at: int) -> float:
+        return config["optim"]["lr"] * build_schedule(
+            OptimConfig(**config["optim"]), config["trainer"]["max_steps"]
+        ).factor(at)
 
     if step == new["trainer"]["max_steps"] or math.isclose(rate(old, step), rate(new, step)):
         return []

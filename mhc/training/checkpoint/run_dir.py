@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from mhc.config import Config
 from mhc.diagnostics.log import HEALTH_FILE
 from mhc.errors import UsageError
 from mhc.files import atomic_write, flush_to_disk
@@ -28,7 +29,6 @@ from mhc.formats.checkpoint import (
     read_checkpoint,
     step_file,
 )
-from mhc.training.settings import Config
 
 CONFIG_FILE = "config.yaml"
 WRITTEN = (CONFIG_FILE, "metrics.csv", "summary.json", HEALTH_FILE, f"checkpoints/{LAST}")
@@ -73,7 +73,7 @@ class RunFolder:
             )
         return start
 
-    def settings(self) -> Config | None:
+    def settings(self) -> dict[str, Any] | None:
         """What the run's latest start wrote in config.yaml; None if this is not a run's folder."""
         return read_settings(self.path / CONFIG_FILE) if self.checkpoints.is_dir() else None
 
@@ -105,7 +105,7 @@ class RunFolder:
             later.rename(later.with_name(f"{later.name}.superseded-{uuid.uuid4().hex[:6]}"))
         self.summary.unlink(missing_ok=True)
         with atomic_write(self.path / CONFIG_FILE) as partial:
-            partial.write_text(OmegaConf.to_yaml(config), encoding="utf-8")
+            partial.write_text(OmegaConf.to_yaml(config.stored()), encoding="utf-8")
 
     def close(self) -> None:
         if self._lock is not None:
@@ -155,7 +155,7 @@ class RunFolder:
         return self.checkpoints / f".{LAST}.{uuid.uuid4().hex[:8]}.partial"
 
 
-def read_settings(path: Path) -> Config | None:
+def read_settings(path: Path) -> dict[str, Any] | None:
     """The settings in a file like a run's config.yaml, with no interpolation resolved; None for any other file."""
     try:
         content: Any = OmegaConf.to_container(OmegaConf.load(path))

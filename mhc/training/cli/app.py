@@ -1,47 +1,48 @@
 """The Hydra program behind `python train.py` and `mhc train`."""
 
 import argparse
-import re
+import os
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf import DictConfig
 
-from mhc.errors import UsageError, plain_warnings
+from mhc.config import Config, redact
+from mhc.errors import plain_warnings
 from mhc.formats.architecture import search_working_directory
-from mhc.training.cli.overrides import as_typed
-from mhc.training.cli.saved_config import on_saved_settings
+from mhc.training.cli.compose import explained, job_config, literal, plain, resolved, with_primary_config
+from mhc.training.cli.help import help_text
+from mhc.training.cli.overrides import as_typed, forced
 from mhc.training.cli.sweep import Sweep
 from mhc.training.launch.signals import outliving_the_reader
 from mhc.training.presets import config_dir
 from mhc.training.ranks import EXPECTED_ERRORS, Interrupted, RunStopped, launcher_rank
-from mhc.training.settings import Config, check_settings
 
 
 def main(arguments: Sequence[str]) -> int:
     """Run the job or the sweep that Hydra's command line `arguments` ask for; return the exit status."""
+    if {"-h", "--help"} & set(arguments):
+        print(help_text())
+        return 0
     failures, sweep = 0, Sweep()
     search_working_directory()
 
-    def job(config: DictConfig) -> float:
+    def job(composed: DictConfig) -> float:
         """Returns the validation loss, for Hydra's sweepers. A job that fails does not end its sweep."""
         nonlocal failures
         try:
-            settings = _settings(config, sweep, arguments)
-            check_settings(settings)
+            with explained():
+                config = _config(composed, sweep, arguments)
             from mhc.training.run import train  # Lightning is slow to load: a typo should not wait for it.
 
-            return train(settings)["val_loss"]
+            return train(config)["val_loss"]
         except Interrupted as stop:
             _report(f"stopped: {stop}", shared=True)
             raise SystemExit(128 + stop.signal_number) from None
@@ -51,12 +52,12 @@ def main(arguments: Sequence[str]) -> int:
             return float("inf")
 
     try:
-        with outliving_the_reader(), plain_warnings(), _command_line(arguments):
+        with outliving_the_reader(), plain_warnings(), explained(), _command_line(arguments):
             hydra.main(str(config_dir()), "train", version_base="1.3")(job)()
     except EXPECTED_ERRORS as error:
         _report(f"error: {error}", shared=True)
         return 1
-    except SystemExit as stop:  # Hydra's way to end --help, and a bad override.
+    except SystemExit as stop:  # Hydra's way to end --cfg, and argparse's on a bad option.
         return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except KeyboardInterrupt:
         return 130
@@ -67,29 +68,22 @@ def main(arguments: Sequence[str]) -> int:
 
 def _report(message: str, shared: bool) -> None:
     if not shared or launcher_rank() == 0:
-        print(message, file=sys.stderr, flush=True)
+        print(redact(message), file=sys.stderr, flush=True)
 
 
-def _settings(config: DictConfig, sweep: Sweep, arguments: Sequence[str]) -> Config:
-    """The job's settings as plain values, with its own folder if this is a sweep."""
-    job = HydraConfig.get()
+def _config(composed: DictConfig, sweep: Sweep, arguments: Sequence[str]) -> Config:
+    """The job's config, with its own folder if this is a sweep."""
+    job, values = HydraConfig.get(), plain(composed)
     in_sweep, folder = job.mode == RunMode.MULTIRUN, Path(job.runtime.output_dir)
     if in_sweep:
-        sweep.offered.append(folder)
-    try:
-        settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    except MissingMandatoryValue as error:
-        raise UsageError(f"this experiment needs {error.full_key}: add {error.full_key}=...") from error
-    except OmegaConfBaseException as error:
-        if missing := re.search(r"Missing mandatory value: (\S+)", str(error)):  # Another setting refers to it.
-            raise UsageError(f"this experiment needs {missing[1]}: add {missing[1]}=...") from error
-        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-    if in_sweep and folder.name == str(job.job.num):
-        folder = sweep.folder(settings, folder, _swept_keys(arguments, job.sweeper.get("params") or {}))
+        sweep.offer(folder, Path(job.sweep.dir))
+        if folder.name == str(job.job.num):
+            swept = _swept_keys(arguments, job.sweeper.get("params") or {})
+            folder = sweep.folder(resolved(values, lenient=True), folder, swept)
     if in_sweep or job.run.dir != ".":
         here = Path.cwd()
-        settings["run_dir"] = str(folder.relative_to(here) if folder.is_relative_to(here) else folder)
-    return settings
+        values["run_dir"] = literal(str(folder.relative_to(here) if folder.is_relative_to(here) else folder))
+    return job_config(values, job.job.config_name, list(job.overrides.task))
 
 
 def _swept_keys(arguments: Sequence[str], params: Iterable[str]) -> list[str]:
@@ -103,8 +97,13 @@ def _command_line(arguments: Sequence[str]) -> Iterator[None]:
     """Put `arguments` where Hydra reads them, with -m first: it cannot stand amid the overrides."""
     sweep = [word for word in arguments if word in ("-m", "--multirun")]
     many = bool(sweep) or "hydra.mode=MULTIRUN" in arguments
-    words = on_saved_settings([as_typed(word, many) for word in arguments if word not in sweep], many)
+    words = with_primary_config([forced(as_typed(word, many)) for word in arguments if word not in sweep])
     with ExitStack() as stack:
+
+        def replace(owner: object, name: str, value: object) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
         if launcher_rank() != 0:
             # Hydra makes a sweep's folders on every rank, each by its own clock. Only rank 0's are used.
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
@@ -112,6 +111,9 @@ def _command_line(arguments: Sequence[str]) -> Iterator[None]:
             first = next((index for index, word in enumerate(words) if "=" in word and word[0] != "-"), len(words))
             words.insert(first, f"hydra.sweep.dir='{scratch}'")
         if hasattr(argparse.ArgumentParser, "_check_help"):  # Python 3.14 rejects Hydra's lazy help texts.
-            stack.enter_context(patch.object(argparse.ArgumentParser, "_check_help"))
-        stack.enter_context(patch.object(sys, "argv", [sys.argv[0], *sweep, *words]))
+            replace(argparse.ArgumentParser, "_check_help", lambda *_: None)
+        if "HYDRA_FULL_ERROR" not in os.environ:  # Hydra then raises its errors, for us to explain.
+            os.environ["HYDRA_FULL_ERROR"] = "1"
+            stack.callback(os.environ.pop, "HYDRA_FULL_ERROR")
+        replace(sys, "argv", [sys.argv[0], *sweep, *words])
         yield

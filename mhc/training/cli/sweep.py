@@ -1,24 +1,18 @@
 """Which of a sweep's numbered folders is a job's. Hydra's numbers shift when a sweep gains or loses a value."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import yaml
+
+from mhc.config import find_key, keys_for, redact
+from mhc.fields import Tag
+from mhc.files import atomic_write
 from mhc.training.checkpoint.resume import comparable
 from mhc.training.checkpoint.run_dir import WRITTEN, RunFolder
-from mhc.training.presets import with_defaults
-from mhc.training.settings import Config
-
-# How long a job runs, where, and what it logs. A job that differs only in these goes on, unless they are swept.
-INCIDENTAL = (
-    *("trainer.max_steps", "trainer.max_time", "trainer.accelerator", "trainer.devices", "trainer.num_nodes"),
-    *("trainer.val_check_interval", "trainer.limit_val_batches", "trainer.log_every_n_steps", "trainer.profiler"),
-    *("trainer.enable_progress_bar", "trainer.peak_flops", "data.micro_batch_size", "model.recompute"),
-    *("parallel.experts", "parallel.shard", "parallel.exchange_chunks"),
-    *("parallel.stages", "parallel.schedule", "parallel.stages_per_rank"),
-    *("checkpoint", "health", "sample", "logger", "tensorboard", "compile", "checkpoint_blocks", "max_skipped_steps"),
-)
 
 
 class Sweep:
@@ -28,23 +22,40 @@ class Sweep:
         self.offered: list[Path] = []
         self.taken: set[Path] = set()
 
-    def folder(self, settings: Config, offered: Path, swept: Iterable[str]) -> Path:
-        """The folder whose run has these settings; else Hydra's, `offered`, if that is free; else a new number.
+    def offer(self, folder: Path, sweep_dir: Path) -> None:
+        """Note a job's folder. Hydra has just recorded the whole command in `sweep_dir`, secrets and all."""
+        self.offered.append(folder)
+        if (record := sweep_dir / "multirun.yaml").exists():
+            content = yaml.safe_load(record.read_text("utf-8"))
+            if redact(content) != content:
+                with atomic_write(record) as partial:
+                    partial.write_text(yaml.safe_dump(redact(content), sort_keys=False), "utf-8")
 
+    def folder(self, config: Mapping[str, Any], offered: Path, swept: Iterable[str]) -> Path:
+        """The folder whose run has this config; else Hydra's, `offered`, if that is free; else a new number.
+
+        A job may differ from its folder's in how long it runs, where, and what it logs, unless the sweep varies that.
         swept: the keys and the groups that this sweep varies.
         """
         numbered = sorted(
             (path for path in offered.parent.iterdir() if path.name.isdecimal()), key=lambda p: int(p.name)
         )
-        ours, swept = comparable(with_defaults(settings)), tuple(swept)
+        ours, keys, swept = comparable(config), keys_for(config), tuple(swept)
+
+        def incidental(name: str) -> bool:
+            key = find_key(keys, name)
+            # These came from `init_from`, which may be gone by now.
+            inherited = ours["init_from"] and _in(name, ("model", "data.tokenizer")) and ours.get(name) == key.default
+            return bool(not key.affects_result or Tag.LENGTH in key.tags or inherited) and not _in(name, swept)
+
         same, near = [], []
         for path in numbered:
             if path not in self.taken and (saved := RunFolder(path).settings()):
-                theirs = comparable(with_defaults(saved))
-                keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
-                if not keys:
+                theirs = comparable(saved)
+                differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+                if not differing:
                     same.append(path)
-                elif "experiment" not in swept and all(_in(key, INCIDENTAL) and not _in(key, swept) for key in keys):
+                elif "experiment" not in swept and all(map(incidental, differing)):
                     near.append(path)
         others = (offered.with_name(str(number)) for number in itertools.count())
         free = (path for path in itertools.chain([offered], others) if path not in self.taken and _is_free(path))

@@ -24,11 +24,11 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, ProcessF
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from mhc.config import Config
 from mhc.errors import UsageError
 from mhc.training.launch.cluster import started_as_a_rank
 from mhc.training.launch.worker import SETTINGS_FILE, outcome_file
 from mhc.training.ranks import Interrupted, RunStopped
-from mhc.training.settings import Config
 
 __all__ = ["launch", "started_as_a_rank"]
 
@@ -37,7 +37,7 @@ def launch(config: Config, devices: int, nodes: int) -> dict[str, Any]:
     """Run the job in `devices` new processes, and return its summary or raise what stopped it."""
     with tempfile.TemporaryDirectory(prefix="mhc-") as name:
         folder = Path(name)
-        (folder / SETTINGS_FILE).write_text(json.dumps(config))
+        (folder / SETTINGS_FILE).write_text(json.dumps(config.to_dict()))
         stop = _run_ranks(folder, devices, nodes)
         gc.collect()  # The launcher's store holds its port until it is collected, and a sweep's next job needs it.
         answered = [path for rank in range(devices) if (path := outcome_file(folder, rank)).exists()]

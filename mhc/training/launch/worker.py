@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from mhc.config import Config
 from mhc.errors import plain_warnings
 from mhc.training.ranks import EXPECTED_ERRORS, RunStopped
 
@@ -28,7 +29,7 @@ def main(folder: Path, launcher: int) -> None:
 
     outcome: dict[str, Any]
     try:
-        outcome = {"summary": train(json.loads((folder / SETTINGS_FILE).read_text()))}
+        outcome = {"summary": train(Config.from_dict(json.loads((folder / SETTINGS_FILE).read_text())))}
     except (RunStopped, *EXPECTED_ERRORS) as error:
         outcome = {"error": str(error), "signal": getattr(error, "signal_number", 0)}
     file = outcome_file(folder, int(os.environ["LOCAL_RANK"]))

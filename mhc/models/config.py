@@ -1,0 +1,57 @@
+"""The reference model's options: the keywords of `Transformer`, and the trainer's `model.*` keys."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mhc.fields import ANY, FLAG, POSITIVE, Tag, integer, setting
+
+
+@dataclass
+class TransformerConfig:
+    """A key with the rule `ANY` is checked by the layer that takes it."""
+
+    vocab_size: int | None = setting(None, integer(1).or_null(), "Rows of the embedding; null is the tokenizer's.")
+    dim: int = setting(128, integer(1), "The width of a stream.")
+    layers: int = setting(2, integer(1), "Layers, each an attention and a feed-forward branch.")
+    heads: int = setting(4, integer(1), "Attention heads.")
+    kv_heads: int | None = setting(None, integer(1).or_null(), "Fewer than heads gives grouped-query attention.")
+    qk_norm: bool = setting(False, FLAG, "An RMSNorm on each head's query and key.")
+    tie_embeddings: bool = setting(False, FLAG, "The head uses the embedding's weight.")
+    dense_layers: int = setting(0, integer(0), "This many of the first layers have one SwiGLU and no MoE.")
+    dense_hidden_dim: int | None = setting(
+        None, integer(1).or_null(), "That SwiGLU's width; null is the width of the experts that a token uses."
+    )
+
+    connection: Any = setting("mhc", ANY, "mhc, residual, hc, identity, lite, or your own {_target_: package.Name}.")
+    single_pass: bool = setting(False, FLAG, "Each branch reads with the previous connection's coefficients.")
+    streams: int = setting(4, integer(1), "Residual streams.")
+    sinkhorn_iters: int = setting(20, ANY, "Rounds of Sinkhorn normalisation.")
+    learned_reduce: bool = setting(False, FLAG, "End with a learned head instead of the streams' mean.")
+    recompute: bool = setting(False, FLAG, "Replay the streams in backward instead of keeping them.", Tag.SPEED)
+    stream_dtype: Any = setting(None, ANY, "float32, bfloat16 or float16; null is the embedding's.", Tag.RESUMABLE)
+
+    num_experts: int = setting(8, integer(1), "Routed experts in each MoE.")
+    top_k: int = setting(2, integer(1), "Experts that a token goes to.")
+    hidden_dim: int = setting(128, integer(1), "The hidden width of one expert.")
+    shared_experts: int = setting(0, integer(0), "Experts that every token goes through.")
+    quant: str = setting("int8", ANY, "How tokens travel to their experts: int8, fp8 or none.", Tag.RESUMABLE)
+    expert_quant: str = setting("none", ANY, "The experts' matmuls: none, int8 or fp8.", Tag.RESUMABLE)
+    experts: Any = setting(None, ANY, "Experts of your own, as {_target_: package.Name}.")
+    score: Any = setting("softmax", ANY, "The router's score: softmax, sigmoid or sqrt-softplus.")
+    select: Any = setting("top-k", ANY, "How experts are chosen: top-k, or {name: groups, groups: 4, keep: 2}.")
+    renormalize: bool = setting(True, ANY, "Scale the chosen experts' weights to sum to 1.")
+    routed_scale: float = setting(1.0, ANY, "A factor on the routed experts' output.")
+    losses: Any = setting(
+        ["balance"], ANY, "The router's losses, such as [{name: balance, weight: 0.01}, z].", Tag.RESUMABLE
+    )
+    balancer: Any = setting("loss-free", ANY, "What moves the router's bias: loss-free, quantile, null.", Tag.RESUMABLE)
+    capacity_factor: float | None = setting(
+        None, POSITIVE.or_null(), "An expert's capacity over its even share; null drops no token.", Tag.RESUMABLE
+    )
+    drop_by: str = setting("position", ANY, "Which tokens a full expert drops: by position or score.", Tag.RESUMABLE)
+    drop_in_eval: bool = setting(False, ANY, "Apply the capacity in evaluation too.", Tag.RESUMABLE)
+    swiglu_limit: float | None = setting(None, ANY, "Clamp SwiGLU's inputs at this, as DeepSeek-V4 does.")
+    hash_layers: int = setting(0, integer(0), "This many of the first MoE layers route by token id.")
+
+    rope_base: float = setting(10_000.0, POSITIVE, "The base of the rotary frequencies.")
+    init_std: float = setting(0.02, POSITIVE, "The standard deviation of the first weights.")
