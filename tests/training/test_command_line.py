@@ -109,7 +109,7 @@ def test_saved_settings_import_nothing_unless_trusted(tmp_path, monkeypatch, cap
     assert main(jobs.arguments(tmp_path / "run", *extra)) == 0
     del sys.modules["my_callbacks"]
     assert main(["run_dir=run", "resume=auto"]) == 1
-    assert "name my_callbacks.Mine, and" in capsys.readouterr().err
+    assert "names my_callbacks.Mine, and" in capsys.readouterr().err
     assert "my_callbacks" not in sys.modules
     assert main(["run_dir=run", "resume=auto", named]) == 0
     assert main(["run_dir=run", "resume=auto", "trust_code=true"]) == 0

@@ -11,7 +11,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from mhc import fields
 from mhc.config import Config, with_defaults
@@ -114,7 +114,8 @@ def _mistake(error: BaseException) -> UsageError:
     if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
         return UsageError(f"line {mark.line + 1} of {mark.name} is not YAML: {error.problem}")
     if missing := re.search(r"Missing mandatory value: (\S+)", text):
-        return UsageError(f"this experiment needs {missing[1]}: add {missing[1]}=...")
+        name = error.full_key if isinstance(error, MissingMandatoryValue) else missing[1]  # Else another refers to it.
+        return UsageError(f"this experiment needs {name}: add {name}=...")
     if (key := re.match(r"Could not override '(\w+)'", text)) and key[1] not in KEYS:
         return fields.unknown_key(key[1], [*KEYS, "experiment", "optim"])
     if isinstance(error, OmegaConfBaseException):
