@@ -1,0 +1,97 @@
+"""The reference model. Its `model_config` is the keywords of `Transformer`."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from mhc import fields
+from mhc.adapters.base import Adapter, Weights, in_the_config
+from mhc.adapters.objective import Objective, widened
+from mhc.data.batches import Batch
+from mhc.errors import UsageError
+from mhc.models import Transformer
+from mhc.models.config import TransformerConfig
+from mhc.nn.parts import check_recordable, targets
+
+# A layer takes time and memory to build even on the meta device, so a slip of a few digits must be caught first.
+MOST_LAYERS = 2048
+
+
+class ReferenceObjective(Objective):
+    """The model's `loss` is its cross-entropy, and never holds all the logits. It may be a pipeline."""
+
+    own_loss = False
+
+    def cross_entropy(self, batch: Batch) -> Tensor:
+        mean = self.model.loss(batch.inputs, batch.targets, document_ids=batch.document_ids)
+        return widened(mean) * batch.target_count()
+
+    def check(self, ids: Tensor, vocab_size: int, mask_documents: bool) -> None:
+        if targets(self.model.config):  # Our own parts are causal.
+            super().check(ids, vocab_size, mask_documents)
+
+
+class ReferenceAdapter(Adapter):
+    kind = "reference"
+    schema = TransformerConfig
+    name_key = "connection"
+    has_stages = gathers_bf16 = exports_onnx = exports_from_meta = True
+    transformers_export = "own-code"
+
+    @classmethod
+    def describe(cls, keys: Mapping[str, Any], vocab_size: int | None, stored: Mapping[str, Any] | None) -> Self:
+        keywords = {name: value for name, value in keys.items() if name != "vocab_size"}
+        if isinstance(layers := keywords.get("layers"), int) and layers > MOST_LAYERS:
+            raise UsageError(f"model.layers={layers} is too many to build: give at most {MOST_LAYERS:,}")
+        if size := vocab_size or keys.get("vocab_size"):
+            keywords["vocab_size"] = size
+        with in_the_config():
+            check_recordable(model_config := _completed(keywords))
+        return cls(model_config)
+
+    @classmethod
+    def is_residual(cls, keys: Mapping[str, Any]) -> bool:
+        return keys.get("connection") == "residual"
+
+    def _comparable(self, saved: dict[str, Any], resume: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        free = {name for name, key in fields.keys_of(TransformerConfig).items() if resume and key.resumable}
+        configs = (_up_to_date(saved), _up_to_date(self.model_config))
+        old, new = ({name: config[name] for name in config if name not in free} for config in configs)
+        return old, new
+
+    def construct(self) -> nn.Module:
+        return Transformer(**self.keywords)
+
+    def _construct_for(self, weights: Weights) -> nn.Module:
+        if targets(self.model_config):  # A user's part may hold tensors that no file has.
+            return self.construct()
+        with torch.device("meta"):
+            return self.construct()
+
+    def objective(self, model: nn.Module) -> Objective:
+        return ReferenceObjective(model)
+
+    def head(self, model: Any) -> Tensor | None:
+        return getattr(getattr(model, "head", None), "weight", None)  # Most pipeline stages have no head.
+
+    def activations_per_token(self, checkpoint_blocks: bool) -> int:
+        config = self.model_config
+        streams = 0 if config["connection"] == "residual" or config["recompute"] else config["streams"]
+        return 2 * config["layers"] * config["dim"] * (max(streams, 1) + (0 if checkpoint_blocks else 3))
+
+
+def _up_to_date(model_config: dict[str, Any]) -> dict[str, Any]:
+    """With the default for each keyword that it is too old for. Built again, the router's parts get theirs too."""
+    if not targets(model_config):
+        with suppress(TypeError, ValueError):
+            return _completed(model_config)
+    return fields.defaults_of(TransformerConfig) | model_config
+
+
+def _completed(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """All keywords, checked, as the model records them."""
+    with torch.device("meta"):
+        return dict(Transformer(**keywords).config)
