@@ -1,6 +1,7 @@
 """Turn what is on disk back into a model."""
 
 import os
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -43,24 +44,21 @@ class Saved:
         top_k: int | None = None,
         seed: int | None = None,
         stop_at_end: bool = True,
+        special_tokens: str | None = None,
     ) -> str:
-        """`prompt` and up to `tokens` more. An empty prompt starts a new document."""
-        end_id = self.tokenizer.end_id
-        given = self.tokenizer.encode(prompt)
-        ids = torch.tensor([given or [end_id]], device=next(self.model.parameters()).device)
-        stop_id = end_id if stop_at_end else None
-        ids = generate(
-            self.model,
-            ids,
-            tokens,
-            temperature=temperature,
-            top_k=top_k,
-            seed=seed,
-            stop_id=stop_id,
-            window=self.seq_len,
-        )
-        new = ids[0, max(len(given), 1) :].tolist()
-        return self.tokenizer.decode(given + (new[: new.index(stop_id)] if stop_id in new else new))
+        """`prompt` and up to `tokens` more, ending at any declared stop token. An empty prompt starts a new document.
+
+        special_tokens: what one means that the prompt spells out, "text" or "parse"; by default as in training.
+        """
+        tokenizer = self.tokenizer if special_tokens is None else self.tokenizer.reading(special_tokens)
+        if bad := re.search("[\ud800-\udfff]", prompt):  # That is how Python hands over such bytes.
+            raise UsageError(f"the prompt is not UTF-8 at character {bad.start() + 1}: convert it, as with iconv")
+        given, stops = tokenizer.encode(prompt), tokenizer.stop_ids if stop_at_end else []
+        start = tokenizer.prompt_ids(prompt) or [tokenizer.end_id]
+        ids = torch.tensor([start], device=next(self.model.parameters()).device)
+        sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "seed": seed}
+        new = generate(self.model, ids, tokens, stop_id=stops, window=self.seq_len, **sampling)[0, len(start) :]
+        return tokenizer.decode(given + [id for id in new.tolist() if id not in stops])
 
 
 def load_model(path: str | os.PathLike[str], *, trust_code: bool = False) -> Any:

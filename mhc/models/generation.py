@@ -1,6 +1,9 @@
 """Sampling from a language model."""
 
 import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,17 +26,17 @@ def generate(
     temperature: float = 1.0,
     top_k: int | None = None,
     seed: int | None = None,
-    stop_id: int | None = None,
+    stop_id: int | Sequence[int] | None = None,
     window: int | None = None,
 ) -> Tensor:
     """Continue the prompts `ids` [B, T], with a key-value cache: [B, T + new tokens], prompts included.
 
-    model: a `Transformer`; or any module from ids to logits or `.logits`, which runs without a cache.
+    model: a `Transformer` or a transformers model. Any other module from ids to logits or `.logits` has no cache.
     mask: True on real tokens; prompts may be padded on either side. New tokens follow the last column.
     document_ids: each row continues its last document.
     temperature: 0 is greedy. top_k: sample among this many of the likeliest tokens.
     seed: gives the same sample each time, and leaves the global random state alone.
-    stop_id: a row that has drawn it repeats it, and generation ends when all rows have.
+    stop_id: one id or several. A row that has drawn one repeats it, and generation ends when all rows have.
     window: the most tokens the model sees, such as its training length, past which rotary positions fail.
         A row that has filled it starts again from the latest half.
     """
@@ -44,37 +47,99 @@ def generate(
             checks.integer(name, value)
     if ids.ndim != 2 or ids.shape[1] == 0:
         raise UsageError(f"ids must be [batch, length] with at least one token, not {list(ids.shape)}")
+    if seed is not None and not -(2**63) <= seed < 2**64:
+        raise UsageError(f"seed must fit in 64 bits, from 0 to {2**64 - 1}, not {seed}")
     generator = None if seed is None else torch.Generator().manual_seed(seed)
-    stopped = torch.zeros(len(ids), 1, dtype=torch.bool, device=ids.device)
-    text, seen = _right_aligned(ids, mask, document_ids)  # Each row sees the last `seen` tokens of its text.
-    seen = [min(count, window or count) for count in seen]
-    cache, width = None, text.shape[1]
+    rows = _Rows(*_right_aligned(ids, mask, document_ids), stop_id, lambda x: _sample(x, temperature, top_k, generator))
+    if window is not None:
+        rows.seen = [min(count, window) for count in rows.seen]
+    extend, end = _extender(model), ids.shape[1] + max_new_tokens
 
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        for _ in range(max_new_tokens):
-            if window is not None and max(seen) > window:
-                cache, seen = None, [max(1, window // 2) if count > window else count for count in seen]
-            if not isinstance(model, Transformer):
-                logits = _uncached(model, text, seen)
-            elif cache is None:
-                cache, longest = KVCache(), max(seen)
-                real = torch.arange(longest, 0, -1) <= torch.tensor(seen)[:, None]
-                logits = model(text[:, -longest:], cache, **({} if real.all() else {"mask": real.to(ids.device)}))
-            else:
-                logits = model(text[:, -1:], cache)
-            new = _sample(logits[:, -1], temperature, top_k, generator).to(ids)
-            if stop_id is not None:
-                new = new.masked_fill(stopped, stop_id)
-                stopped = new == stop_id
-            text, seen = torch.cat([text, new], dim=1), [count + 1 for count in seen]
-            if stopped.all():
-                break
+        while (steps := end - rows.text.shape[1]) and not rows.finished:
+            if window is not None:
+                rows.seen = [max(1, window // 2) if count > window else count for count in rows.seen]
+                steps = min(steps, window + 1 - max(rows.seen))
+            extend(model, rows, steps)
     finally:
         for module, training in modes.items():
             module.training = training
-    return torch.cat([ids, text[:, width:]], dim=1)
+    return torch.cat([ids, rows.text[:, ids.shape[1] :]], dim=1)
+
+
+class _Rows:
+    """The texts [B, T] so far. Of each, the model sees the last `seen` tokens."""
+
+    def __init__(
+        self, text: Tensor, seen: list[int], stop_id: int | Sequence[int] | None, sample: Callable[[Tensor], Tensor]
+    ) -> None:
+        self.text, self.seen, self.sample = text, seen, sample
+        self.stop_ids = torch.as_tensor([] if stop_id is None else stop_id).to(text).flatten()
+        self.stopped = torch.zeros(len(text), 1, dtype=torch.bool, device=text.device)
+        self.finished = False
+
+    def visible(self) -> tuple[Tensor, Tensor | None]:
+        """The ids that the model sees, padded on the left, and their mask if any is padding."""
+        longest = max(self.seen)
+        real = torch.arange(longest, 0, -1) <= torch.tensor(self.seen)[:, None]
+        return self.text[:, -longest:], None if real.all() else real.to(self.text.device)
+
+    def append(self, logits: Tensor) -> Tensor:
+        """Draw each row's next token [B, 1] from its logits [B, vocab]."""
+        new = torch.where(self.stopped, self.text[:, -1:], self.sample(logits).to(self.text))
+        self.text, self.seen = torch.cat([self.text, new], dim=1), [count + 1 for count in self.seen]
+        self.stopped = (new == self.stop_ids).any(1, keepdim=True)
+        self.finished = bool(self.stopped.all())
+        return new
+
+
+def _extender(model: nn.Module) -> Callable[[Any, _Rows, int], None]:
+    """The function that adds up to `steps` tokens to the rows, from an empty cache."""
+    if getattr(model, "takes_kv_cache", False) or isinstance(model, Transformer):
+        return _extend_cached
+    transformers = sys.modules.get("transformers")
+    return _extend_stock if transformers and isinstance(model, transformers.GenerationMixin) else _extend_uncached
+
+
+def _extend_cached(model: nn.Module, rows: _Rows, steps: int) -> None:
+    (ids, mask), cache = rows.visible(), KVCache()
+    for _ in range(steps):
+        ids, mask = rows.append(model(ids, cache, **({} if mask is None else {"mask": mask}))[:, -1]), None
+        if rows.finished:
+            return
+
+
+def _extend_stock(model: Any, rows: _Rows, steps: int) -> None:
+    """transformers runs the model, since each family has its own cache. It is left one token to choose: ours."""
+    from transformers import GenerationConfig
+
+    def choose(ids: Tensor, logits: Tensor) -> Tensor:
+        return torch.full_like(logits, -math.inf).scatter(1, rows.append(logits).long(), 0)
+
+    ids, mask = rows.visible()
+    own, model.generation_config = model.generation_config, GenerationConfig(max_new_tokens=steps, use_cache=True)
+    try:
+        model.generate(
+            ids.long(),
+            attention_mask=(torch.ones_like(ids) if mask is None else mask).long(),
+            logits_processor=[choose],
+            stopping_criteria=[lambda ids, *_, **__: torch.full((len(ids),), rows.finished, device=ids.device)],
+            synced_gpus=False,
+        )
+    finally:
+        model.generation_config = own
+
+
+def _extend_uncached(model: nn.Module, rows: _Rows, steps: int) -> None:
+    """Such a model may take no mask, so rows of unequal length go one by one."""
+    for _ in range(steps):
+        text, seen = rows.text, rows.seen
+        batches = [text[:, -seen[0] :]] if len(set(seen)) == 1 else [text[i, None, -n:] for i, n in enumerate(seen)]
+        rows.append(torch.cat([getattr(out, "logits", out)[:, -1] for out in map(model, batches)]))
+        if rows.finished:
+            return
 
 
 def _right_aligned(ids: Tensor, mask: Tensor | None, document_ids: Tensor | None) -> tuple[Tensor, list[int]]:
@@ -90,12 +155,6 @@ def _right_aligned(ids: Tensor, mask: Tensor | None, document_ids: Tensor | None
     return ids.gather(1, real.float().argsort(dim=1, stable=True)), counts
 
 
-def _uncached(model: nn.Module, text: Tensor, seen: list[int]) -> Tensor:
-    """The last token's logits [B, 1, vocab]. Such a model may take no mask, so rows of unequal length go one by one."""
-    batches = [text[:, -seen[0] :]] if len(set(seen)) == 1 else [text[i, None, -n:] for i, n in enumerate(seen)]
-    return torch.cat([getattr(out, "logits", out)[:, -1:] for out in map(model, batches)])
-
-
 def _sample(logits: Tensor, temperature: float, top_k: int | None, generator: torch.Generator | None) -> Tensor:
     """[B, vocab] -> [B, 1], on the CPU so that a seed means the same on any device."""
     logits = logits.cpu().double()
@@ -103,4 +162,5 @@ def _sample(logits: Tensor, temperature: float, top_k: int | None, generator: to
         return logits.argmax(-1, keepdim=True)
     if top_k is not None and top_k < logits.shape[1]:
         logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -math.inf)
+    logits = logits - logits.amax(-1, keepdim=True)  # Or a tiny temperature would overflow.
     return torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator)

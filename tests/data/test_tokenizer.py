@@ -1,13 +1,16 @@
 import json
 import random
 import re
+import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from mhc import data
 from mhc.errors import UsageError
+from tests.formats.tokenizer_samples import GENERATION, TEMPLATE, gemma_like, save_chat_tokenizer
 
 END_TOKENS = {"gpt2": "<|endoftext|>", "llama": "</s>", "t5": "</s>", "bert": "[SEP]"}
 
@@ -32,24 +35,122 @@ def test_bytes_are_utf8_and_decode_whatever_a_model_samples():
 
 
 @pytest.mark.parametrize("name", END_TOKENS)
-def test_records_get_the_librarys_ids_and_its_end_token(write, prepare, tokenizer_files, name):
+def test_a_bare_file_s_only_candidate_is_its_end_token(tokenizer_files, prose, name):
     file = tokenizer_files[name]
-    end = Tokenizer.from_file(str(file)).token_to_id(END_TOKENS[name])
-    corpus = prepare(write("a.jsonl", '{"text": "The streams mix"}\n{"text": "experts wait."}'), file)
-    expected = [*library_ids(file, "The streams mix"), end, *library_ids(file, "experts wait.")]
-    assert corpus.tokens.tolist() == expected
+    tokenizer = data.load_tokenizer(file)
+    assert tokenizer.end_id == Tokenizer.from_file(str(file)).token_to_id(END_TOKENS[name])
+    assert tokenizer.prefix == ((1,) if name == "llama" else ())
+    assert tokenizer.encode(prose) == library_ids(file, prose)
 
 
 @pytest.mark.filterwarnings("ignore:the tokenizer")
 @pytest.mark.parametrize("name", END_TOKENS)
 @pytest.mark.parametrize("spaces", [True, False])
-def test_a_long_document_gets_the_ids_of_the_whole(write, prepare, tokenizer_files, prose, monkeypatch, name, spaces):
+def test_a_long_document_gets_the_ids_of_the_whole(write, tokenizer_files, prose, monkeypatch, name, spaces):
     monkeypatch.setattr("mhc.data.chunks.PIECE_CHARS", 500)
     monkeypatch.setattr("mhc.data.chunks._BATCH_CHARS", 3000)
     words = [*re.findall(r"\w+| +|\W" if spaces else r"\w+|\S", prose), END_TOKENS[name]]
     text = "".join(random.Random(0).choices(words, k=6000))
-    corpus = prepare(write("a.txt", text), tokenizer_files[name])
+    tokenizer = data.load_tokenizer(tokenizer_files[name]).reading("parse")
+    tokenizer.prefix = ()
+    corpus = data.prepare(write("a.txt", text), tokenizer, progress=False)
     assert (corpus.tokens.tolist(), corpus.documents) == (library_ids(tokenizer_files[name], text), 1)
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    save_chat_tokenizer(folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", [".", "tokenizer.json"])
+def test_special_tokens_are_those_that_the_source_declares(chat, name):
+    tokenizer = data.load_tokenizer(chat / name)
+    assert (tokenizer.end_id, tokenizer.start_id, tokenizer.separator, tokenizer.stop_ids) == (1, 2, (1, 2), [1, 5])
+    assert tokenizer.special_ids == {0, 1, 2, 4, 5}
+    assert tokenizer.declared.chat_templates == {"default": TEMPLATE, "tool_use": "tools: " + TEMPLATE}
+    assert tokenizer.declared.generation == GENERATION
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "end"),
+    [
+        ("tokenizer_config.json", {"eos_token": {"content": "<end_of_turn>", "special": True}}, 5),
+        ("tokenizer_config.json", {"eos_token": "<new>"}, 109),
+        ("special_tokens_map.json", {"eos_token": "<eos>"}, 1),
+        ("generation_config.json", {"eos_token_id": [1, 5]}, 1),
+        ("config.json", {"eos_token_id": None, "text_config": {"eos_token_id": 1}}, 1),
+    ],
+)
+def test_each_of_hugging_face_s_files_can_declare_the_end_token(write, name, content, end):
+    folder = write("tokenizer.json", gemma_like().to_str()).parent
+    with pytest.raises(UsageError, match=r"does not declare.*<eos>.*tokenizer_config\.json"):
+        data.load_tokenizer(folder)
+    write(name, json.dumps(content))
+    assert data.load_tokenizer(folder).end_id == end
+
+
+def test_a_bare_file_s_end_token_is_what_it_appends(write):
+    tokenizer = gemma_like()
+    tokenizer.post_processor = processors.TemplateProcessing("$A <eos>", special_tokens=[("<eos>", 1)])
+    assert data.load_tokenizer(write("t5.json", tokenizer.to_str())).separator == (1,)
+    tokenizer.post_processor = processors.Sequence(
+        [processors.ByteLevel(), processors.BertProcessing(("", 5), ("", 4))]
+    )
+    assert data.load_tokenizer(write("bert.json", tokenizer.to_str())).separator == (5, 4)
+
+
+def test_credentials_and_code_in_a_tokenizer_s_config_are_not_kept(write):
+    config = {"eos_token": "<eos>", "token": "hf_a", "use_auth_token": "hf_b", "auto_map": {}, "vocab_file": "/home"}
+    write("tokenizer_config.json", json.dumps(config | {"chat_template": [{"name": "rag", "template": "x"}]}))
+    declared = data.load_tokenizer(write("tokenizer.json", gemma_like().to_str())).declared
+    assert (declared.config, declared.chat_templates) == ({"eos_token": "<eos>"}, {"rag": "x"})
+
+
+@pytest.mark.parametrize("name", [*END_TOKENS, "chat", "words", "bytes"])
+def test_a_spelt_special_token_is_text_unless_it_is_parsed(write, tokenizer_files, chat, name):
+    words = Tokenizer(models.WordLevel({"?": 0, "a": 1, "</s>": 2}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.add_special_tokens(["</s>"])
+    specs = {"chat": chat, "words": write("words.json", words.to_str()), "bytes": "bytes", **tokenizer_files}
+    tokenizer = data.load_tokenizer(specs[name])
+    text = "a <s>12</s> " + " ".join(tokenizer.decode([id]) for id in sorted(tokenizer.special_ids)) + " <tool>"
+    for mode in ("auto", "text"):
+        assert tokenizer.special_ids.isdisjoint(tokenizer.reading(mode).encode(text))
+    assert tokenizer.special_ids <= set(tokenizer.reading("parse").encode(text))
+    if name in ("gpt2", "chat", "bytes"):  # The others lose characters.
+        assert tokenizer.decode(tokenizer.encode(text)).replace(" <tool>", "<tool>") == text.replace(
+            " <tool>", "<tool>"
+        )
+    if name == "chat":
+        assert tokenizer.encode("<s>1</s> <tool>") == gemma_like().encode("<s>1</s> <tool>").ids[1:]
+
+
+@pytest.mark.parametrize(
+    ("text", "as_record", "as_file"),
+    [
+        ("was <s>12</s>, now <s>9</s>\n", False, False),
+        ("the </s> token", False, True),
+        ("one\n</s>\ntwo", False, True),
+        ("one</s>\n", True, True),
+        ("<s>one</s><s>two</s>", True, True),
+    ],
+)
+def test_what_may_be_a_separator_is_refused_until_the_user_says(tokenizer_files, text, as_record, as_file):
+    tokenizer = data.load_tokenizer(tokenizer_files["llama"])
+    for record, refused in ((True, as_record), (False, as_file)):
+        with pytest.raises(UsageError, match="special_tokens=parse") if refused else nullcontext():
+            tokenizer.check_text(text, record=record)
+        for mode in ("text", "parse"):
+            tokenizer.reading(mode).check_text(text, record=record)
+
+
+def test_a_tokenizer_of_version_1_keeps_its_ids_and_its_cache_key():
+    state = {"version": 1, "kind": "tokenizers", "name": "gemma", "end_id": 7, "definition": gemma_like().to_str()}
+    tokenizer = data.tokenizer_from_state(state)
+    assert (tokenizer.separator, tokenizer.encode("<eos></s>")) == ((7,), [1, 7])
+    assert (tokenizer.state(), tokenizer.identity()) == (state, state | {"name": ""})
 
 
 def test_saved_truncation_padding_and_dropout_are_switched_off(write, tokenizer_files, prose):
@@ -85,10 +186,11 @@ def test_text_that_the_tokenizer_loses_is_reported(write, prepare):
         prepare(path, word_level(write, {"a": 0}))
 
 
-@pytest.mark.parametrize("name", ["bytes", "gpt2", "no end token"])
-def test_a_stored_tokenizer_comes_back_the_same(write, tokenizer_files, tmp_path, name):
-    specs = {"bytes": "bytes", "no end token": word_level(write, {"mix": 0, "?": 1}), **tokenizer_files}
-    original = data.load_tokenizer(specs[name])
+@pytest.mark.parametrize("name", ["bytes", "gpt2", "no end token", "chat"])
+@pytest.mark.parametrize("mode", ["auto", "parse"])
+def test_a_stored_tokenizer_comes_back_the_same(write, tokenizer_files, chat, tmp_path, name, mode):
+    specs = {"bytes": "bytes", "no end token": word_level(write, {"mix": 0, "?": 1}), "chat": chat, **tokenizer_files}
+    original = data.load_tokenizer(specs[name]).reading(mode)
     original.save(tmp_path / "run")
     for copy in [
         data.tokenizer_from_state(json.loads(json.dumps(original.state()))),
@@ -98,17 +200,20 @@ def test_a_stored_tokenizer_comes_back_the_same(write, tokenizer_files, tmp_path
         assert copy.state() == original.state()
         assert (copy.vocab_size, copy.end_id) == (original.vocab_size, original.end_id)
         assert copy.encode("mix café") == original.encode("mix café")
+        assert (copy.special_tokens, copy.prefix, copy.declared) == (mode, original.prefix, original.declared)
 
 
-def test_a_hub_name_is_asked_of_the_hub(tokenizer_files, prose, monkeypatch):
-    def download(repo_id, **options):
+def test_a_hub_name_is_asked_of_the_hub(chat, tmp_path, monkeypatch):
+    def download(repo_id, allow_patterns):
         if repo_id != "org/model":
             raise OSError("404 Not Found\nRequest ID")
-        return str(tokenizer_files["gpt2"])
+        for file in (file for pattern in allow_patterns for file in chat.glob(pattern)):
+            (copy := tmp_path / file.relative_to(chat)).parent.mkdir(exist_ok=True)
+            shutil.copy(file, copy)
+        return str(tmp_path)
 
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    tokenizer = data.load_tokenizer("org/model")
-    assert tokenizer.decode(tokenizer.encode(prose)) == prose
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert data.load_tokenizer("org/model").state() == data.load_tokenizer(chat).state() | {"name": "org/model"}
     with pytest.raises(UsageError, match=r"no tokenizer 'byte'.*\(404 Not Found\)"):
         data.load_tokenizer("byte")
 
@@ -120,7 +225,7 @@ def test_a_bad_tokenizer_names_the_cause(write, tmp_path):
         (write("tokenizer.model", b"\n\x0e\xff\xfe\x80"), "is a binary file"),
         (write("cut/mhc-tokenizer.json", '{"vers').parent, "is damaged"),
         (write("odd/mhc-tokenizer.json", "[]").parent, "is damaged"),
-        (write("new/mhc-tokenizer.json", '{"version": 2}').parent, "upgrade mhc"),
+        (write("new/mhc-tokenizer.json", '{"version": 3}').parent, "upgrade mhc"),
     ]:
         with pytest.raises(UsageError, match=message):
             data.load_tokenizer(spec)

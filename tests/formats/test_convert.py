@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mhc
 import mhc.formats.load
 from mhc import cli
 from mhc.data import load_tokenizer
+from mhc.data.tokenizer_config import as_ids
 from mhc.errors import UsageError
 from mhc.formats.checkpoint import StoredTensor
 from mhc.formats.export import export_model
@@ -131,14 +132,15 @@ def export_pretrained(model, tokenizer, out):
 def test_a_pretrained_model_stops_at_the_run_s_end_token(tmp_path, own, ends):
     export_pretrained(tiny.model("llama", vocab_size=257, eos_token_id=own), load_tokenizer("bytes"), tmp_path)
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert model.generation_config.eos_token_id == ends
+    assert as_ids(model.generation_config.eos_token_id) == ends
     assert model.generate(IDS, max_new_tokens=3, sequence_bias=[[[256], 1e4]])[0, 7:].tolist() == [256]
 
 
-def test_a_family_that_imposes_its_tokenizer_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="Qwen2Tokenizer.*PreTrainedTokenizerFast"):
-        export_pretrained(tiny.model("qwen2", vocab_size=257), load_tokenizer("bytes"), tmp_path)
-    assert PreTrainedTokenizerFast.from_pretrained(tmp_path)("e\u0301").input_ids == list("e\u0301".encode())
+@pytest.mark.parametrize("trust", [None, False, True])
+def test_a_family_that_would_impose_its_tokenizer_opens_with_the_run_s(tmp_path, trust):
+    export_pretrained(tiny.model("qwen2", vocab_size=257), load_tokenizer("bytes"), tmp_path / "out")
+    theirs = AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=trust)
+    assert theirs("e\u0301").input_ids == list("e\u0301".encode())  # Qwen2's own class would compose them.
 
 
 TASK = """

@@ -95,6 +95,7 @@ def test_the_commands_export_and_generate(model, exported, tmp_path, capsys, for
 def test_the_tokenizer_and_the_window_travel_with_the_weights(model, tmp_path):
     words = Tokenizer(models.WordLevel({"<eos>": 0, "to": 1, "be": 2, "?": 3}, unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
+    words.add_special_tokens(["<eos>"])
     words.save(str(tmp_path / "words.json"))
     export_model(model, load_tokenizer(tmp_path / "words.json"), tmp_path / "out", seq_len=24)
     (tmp_path / "words.json").unlink()

@@ -47,15 +47,6 @@ OPTIONS = {
 }
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _own_module_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        folder = str(tmp_path_factory.mktemp("modules"))
-        patch.setenv("HF_MODULES_CACHE", folder)
-        patch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", folder)
-        yield
-
-
 def exported(folder, **options):
     model = scrambled(**options)
     export_model(model, BYTES, folder, format="transformers", seq_len=64)
@@ -264,20 +255,25 @@ def test_the_bytes_tokenizer(tmp_path):
 @pytest.mark.parametrize(
     ("vocabulary", "end"), [({"<s>": 0, "</s>": 1, "to": 2, "be": 3}, 1), ({"<s>": 0, "a": 1, "to": 2, "be": 3}, 4)]
 )
-def test_a_library_tokenizer_ends_documents_and_adds_nothing(tmp_path, vocabulary, end):
+def test_a_library_tokenizer_starts_a_prompt_as_training_did_and_leaves_it_open(tmp_path, vocabulary, end):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<s>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    words.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    template = "<s> $A </s>" if "</s>" in vocabulary else "<s> $A"
+    words.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=[("<s>", 0), ("</s>", 1)])
     words.save(str(tmp_path / "words.json"))
     export_model(scrambled(), load_tokenizer(tmp_path / "words.json"), tmp_path / "out", format="transformers")
     theirs, model = AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=True), opened(tmp_path / "out")
-    assert (theirs("be to").input_ids, theirs.eos_token_id, model.generation_config.eos_token_id) == ([3, 2], end, end)
+    assert (theirs("be to").input_ids, theirs.eos_token_id, model.generation_config.eos_token_id) == (
+        [0, 3, 2],
+        end,
+        end,
+    )
     model.save_pretrained(tmp_path / "again")
     with pytest.raises(UsageError, match=r"tokenizer\.json"):
         load_saved(tmp_path / "again")
     theirs.save_pretrained(tmp_path / "again")
     back = load_saved(tmp_path / "again").tokenizer
-    assert (back.encode("be to"), back.end_id) == ([3, 2], end)
+    assert (back.prompt_ids("be to"), back.end_id) == ([0, 3, 2], end)
 
 
 class OwnSelector(mhc.nn.TopK):

@@ -12,13 +12,14 @@ from torch import nn
 
 from mhc import reference
 from mhc.data import Tokenizer
+from mhc.data.tokenizer_config import GENERATION_FILE, as_ids
 from mhc.errors import UsageError
 from mhc.formats import architecture
 from mhc.formats.deferred import Deferred
 from mhc.formats.folders import read_json, write_json
 from mhc.formats.safetensors import SHARD_BYTES, write_safetensors
 from mhc.formats.transformers import naming
-from mhc.formats.transformers.tokenizer import check_opens_alike, write_tokenizer
+from mhc.formats.transformers.tokenizer import token_ids, write_stock_tokenizer, write_tokenizer
 from mhc.models import Transformer
 from mhc.nn import Router
 
@@ -95,7 +96,7 @@ def write_reference(
     shard_bytes: int | None,
 ) -> None:
     """A Transformer, with its code. `header` is what every export's config has."""
-    seq_len, ids = header["seq_len"], dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.end_id)
+    seq_len, ids = header["seq_len"], token_ids(tokenizer)
     write_tokenizer(folder, tokenizer, seq_len)
     balance = [loss["weight"] for loss in keywords["losses"] if loss["name"] == "balance"]
     config = {
@@ -109,10 +110,10 @@ def write_reference(
         **({"router_aux_loss_coef": sum(balance)} if balance else {}),
         **ids,
         # `save_pretrained` keeps the config, but not the file in which we keep this.
-        "mhc_tokenizer": {key: value for key, value in tokenizer.state().items() if key != "definition"},
+        "mhc_tokenizer": tokenizer.record(),
     }
     write_json(folder / "config.json", config)
-    write_json(folder / "generation_config.json", ids)
+    write_json(folder / GENERATION_FILE, _explicit(tokenizer.declared.generation) | ids)
     write_safetensors(folder, naming.their_weights(weights), shard_bytes=shard_bytes)
 
     (folder / "reference_mhc.py").write_text(inspect.getsource(reference), encoding="utf-8")
@@ -141,13 +142,21 @@ def write_pretrained(
     dtype = max(weights.values(), key=lambda weight: weight.nbytes).dtype
     model.save_pretrained(folder, state_dict=values, max_shard_size=shard_bytes or SHARD_BYTES)
     write_json(folder / "config.json", read_json(folder / "config.json") | {"dtype": _dtype_name(dtype)})
-    write_tokenizer(folder, tokenizer, None)
-    check_opens_alike(folder, tokenizer)
-    # The run ended its documents with our end token, which need not be one at which the original model stops.
-    generation = read_json(path) if (path := folder / "generation_config.json").exists() else {}
-    ends = generation.get("eos_token_id")
-    ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
-    write_json(path, generation | {"eos_token_id": list(dict.fromkeys([*ends, tokenizer.end_id]))})
+    own = read_json(folder / GENERATION_FILE)
+    write_stock_tokenizer(folder, tokenizer)
+    # A generation config that transformers made up from the model's says less than the one beside the tokenizer.
+    declared = tokenizer.declared.generation
+    generation = own | declared if own.get("_from_model_config") else declared | own
+    # The run ended its documents with its tokenizer's end token, which need not be one at which the source stops.
+    stops = list(dict.fromkeys([*as_ids(own.get("eos_token_id")), *tokenizer.stop_ids]))
+    if stops != as_ids(generation.get("eos_token_id")):
+        generation["eos_token_id"] = stops
+    write_json(folder / GENERATION_FILE, _explicit(generation))
+
+
+def _explicit(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the mark that lets transformers replace a generation config by one from the model's config."""
+    return {key: value for key, value in generation.items() if key != "_from_model_config"}
 
 
 def _dtype_name(dtype: torch.dtype) -> str:
