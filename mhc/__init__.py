@@ -21,8 +21,9 @@ from mhc.nn import (
     set_balance_group,
     update_balance,
 )
+from mhc.ops.weight_cache import cached_weights
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "HyperConnection",
@@ -32,6 +33,7 @@ __all__ = [
     "SinglePassSequential",
     "aux_loss",
     "backends",
+    "cached_weights",
     "discard_balance",
     "expand_streams",
     "load_model",

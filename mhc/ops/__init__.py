@@ -1,6 +1,7 @@
 """Each op once: argument checks, autograd and `torch.library` registration. A back end does the arithmetic."""
 
-from mhc.ops.moe.experts import grouped_linear, linear, swiglu
+from mhc.ops.dense.linear import linear
+from mhc.ops.moe.experts import grouped_linear, swiglu
 from mhc.ops.moe.init_routing import moe_init_routing_quant
 from mhc.ops.moe.routed import routed_swiglu
 from mhc.ops.moe.routing import Dispatched, combine, dispatch

@@ -9,11 +9,8 @@ from mhc.backends import requested
 from mhc.backends.interface import compute_dtype
 from mhc.errors import UsageError
 from mhc.ops import checks
-from mhc.ops.dense.linear import linear as linear
 from mhc.ops.library import by_token, int32, like, op
-from mhc.ops.library import product_dtype as product_dtype
 from mhc.ops.moe.steps import TRAINABLE_QUANTS, activator, for_products, matmul, weight_gradient
-from mhc.ops.moe.steps import multiplier as multiplier
 
 
 def swiglu(pre: Tensor, limit: float | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from mhc.backends import choose
 from mhc.backends.interface import LARGEST_CODE, Bins, Call
 from mhc.errors import UsageError
 from mhc.ops.library import op, product_dtype
+from mhc.ops.weight_cache import derived
 
 TRAINABLE_QUANTS = ("none", *LARGEST_CODE)
 
@@ -68,12 +69,16 @@ def matmul(request: str, rows: Tensor | Codes, weight: Tensor, counts: Tensor, t
     if quant == "none":
         assert isinstance(rows, Tensor)
         backend = multiplier(request, rows, weight)
-        return backend.grouped_mm(rows, matrices if _casts(backend) else matrices.to(rows.dtype), counts)
+        if not _casts(backend) and weight.dtype != rows.dtype:
+            cast = derived(weight, rows.dtype, lambda: weight.to(rows.dtype))
+            matrices = cast.mT if transpose else cast
+        return backend.grouped_mm(rows, matrices, counts)
     (experts, dim, out_dim), count = matrices.shape, len(rows if isinstance(rows, Tensor) else rows.scales)
     call = Call("quantized_mm", weight.device, rows.dtype, count, dim, quant=quant, experts=experts, out_dim=out_dim)
     backend = choose(request, call)
     operand = backend.quantize_rows(rows, quant) if isinstance(rows, Tensor) else rows[:2]
-    return backend.quantized_mm(*operand, *backend.quantize_weight(matrices, quant), counts, rows.dtype)
+    quantized = derived(matrices, (backend, quant), lambda: backend.quantize_weight(matrices, quant))
+    return backend.quantized_mm(*operand, *quantized, counts, rows.dtype)
 
 
 def weight_gradient(request: str, left: Tensor, right: Tensor, weight: Tensor, counts: Tensor) -> Tensor:

@@ -72,27 +72,6 @@ struct Int8 {
 // PAIR and TERMS, for whoever allocates the panels.
 extern "C" void panel_shape(Quant quant, int32_t* shape) { shape[0] = PAIR, shape[1] = quant == INT8 ? Int8::TERMS : 1; }
 
-// A hash of the memory: 4 * LANES numbers for each thread, in its own 64 of `prints`. A change to one value always shows,
-// and a change to several all but always.
-extern "C" void fingerprint(int64_t threads, int64_t size, const void* data, int32_t* prints) {
-  constexpr int64_t STEP = 4 * sizeof(uvec);
-  in_parts(threads, round_up(size, STEP) / STEP, [&](int64_t part, int64_t begin, int64_t end) {
-    uvec states[4] = {};
-    auto stir = [&](const float* from, int64_t apart) {
-      UNROLL for (int i = 0; i < 4; i++) {
-        const uvec mixed = (states[i] ^ (uvec)load(from + i * apart)) * 0x9e3779b1u + 1;
-        states[i] = mixed ^ mixed >> 15;
-      }
-    };
-    // Each state reads its own quarter, since memory serves four streams faster than one.
-    for (int64_t at = begin; at < smaller(end, size / STEP); at++) stir((const float*)data + at * LANES, size / STEP * LANES);
-    alignas(4) char tail[STEP] = {};
-    if (end * STEP > size) memcpy(tail, (const char*)data + size / STEP * STEP, size % STEP);
-    stir((const float*)tail, LANES);
-    memcpy(prints + part * 64, states, sizeof states);
-  });
-}
-
 extern "C" void quantize_rows(int64_t threads, int64_t count, int64_t dim, Dtype dtype, Quant quant, const void* rows,
                               void* codes, float* scales) {
   in_parts(threads, count, [&](int64_t, int64_t begin, int64_t end) {
