@@ -22,12 +22,13 @@ from hydra.errors import HydraException
 from matplotlib.lines import Line2D
 from omegaconf import OmegaConf
 
+from mhc.adapters import adapter_class
 from mhc.errors import UsageError
 from mhc.files import atomic_write
 from mhc.report import plots, tables
-from mhc.report.groups import Arm
+from mhc.report.groups import Group
 from mhc.report.runs import Run, find_runs
-from mhc.training.presets import config_dir, model_kind
+from mhc.training.presets import config_dir
 from mhc.training.ranks import Interrupted, RunStopped
 from mhc.training.run import train
 
@@ -53,7 +54,7 @@ class Study:
         self.step_seconds: dict[str, float] = {}
         with initialize_config_dir(str(config_dir()), version_base="1.3"):
             self.base: Any = OmegaConf.to_container(compose("train", args.settings), resolve=True)
-        if model_kind(self.base) != "reference":
+        if not adapter_class(self.base["model"]).has_stages:
             raise UsageError("the arms are settings of the reference model: leave out model=custom or pretrained")
         self.steps = self._plan(args)
 
@@ -136,8 +137,8 @@ class Study:
             raise UsageError(f"{failed[0]} diverged at every rate: give lower --rates, and another --out")
         return {arm: min(tried, key=tried.__getitem__) for arm, tried in losses.items()}
 
-    def compare(self, rates: dict[str, float]) -> list[Arm]:
-        arms = {name: Arm(name, {}, []) for name in ARMS}
+    def compare(self, rates: dict[str, float]) -> list[Group]:
+        arms = {name: Group(name, {}, []) for name in ARMS}
         for seed, arm in interleaved(self.seeds):
             arms[arm].runs.append(
                 self.run(self.out / "runs" / arm / str(seed), arm, rates[arm], seed, self.steps, "report")
@@ -157,7 +158,7 @@ def interleaved(rounds: int) -> Iterator[tuple[int, str]]:
             yield index, names[(2 * index + place) % len(names)]
 
 
-def write_figure(arms: Sequence[Arm], path: Path) -> None:
+def write_figure(arms: Sequence[Group], path: Path) -> None:
     figure = plots.new_figure(10, 3.3)
     figure.set_layout_engine("constrained")
     labels = {"step": "steps", "seconds": "seconds of training", "flops": "FLOPs"}
@@ -170,7 +171,7 @@ def write_figure(arms: Sequence[Arm], path: Path) -> None:
         figure.savefig(partial, format="png", dpi=110)
 
 
-def print_results(study: Study, arms: Sequence[Arm], rates: dict[str, float]) -> None:
+def print_results(study: Study, arms: Sequence[Group], rates: dict[str, float]) -> None:
     print("\nValidation loss ± its deviation over seeds. Differences are paired by seed, ± their 95% interval.")
     for compared in (arms, arms[1:]):  # What experts and mHC add together, and then what mHC adds to experts.
         heading, *rows = tables.budget_table(compared)

@@ -1,4 +1,4 @@
-"""Curves of arms: the mean over seeds, in a band from the lowest to the highest. They need matplotlib."""
+"""Curves of groups: the mean over seeds, in a band from the lowest to the highest. They need matplotlib."""
 
 import colorsys
 import io
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mhc.errors import require
-from mhc.report.groups import Arm
+from mhc.report.groups import Group
 from mhc.report.runs import Run
 from mhc.report.tables import short
 
@@ -51,9 +51,9 @@ def over_training(key: str, along: str = "tokens") -> Curve:
 
 def through_depth(key: str) -> Curve:
     def curve(run: Run) -> np.ndarray:
-        values = [layer[key] for layer in run.layers("connections").values()]
+        values = [layer.get(key, np.nan) for layer in run.layers("connections").values()]
         if "gain" in key and run.is_residual:
-            values = [1] * 2 * run.settings.get("model.layers", 0)
+            values = [1] * 2 * run.config.get("model.layers", 0)
         depth = np.arange(1, len(values) + 1)
         points = np.array([depth, depth, values], dtype=float)
         return points[:, np.isfinite(points[2])]
@@ -61,8 +61,8 @@ def through_depth(key: str) -> Curve:
     return curve
 
 
-def has_points(arms: Sequence[Arm], panel: Panel) -> bool:
-    return any(panel.curve(run).size for arm in arms for run in arm.runs)
+def has_points(groups: Sequence[Group], panel: Panel) -> bool:
+    return any(panel.curve(run).size for group in groups for run in group.runs)
 
 
 def new_figure(width: float, height: float) -> Any:
@@ -70,23 +70,23 @@ def new_figure(width: float, height: float) -> Any:
     return require("matplotlib.figure", "report").Figure((width, height))
 
 
-def svg(arms: Sequence[Arm], panel: Panel) -> str:
+def svg(groups: Sequence[Group], panel: Panel) -> str:
     figure, text = new_figure(5.2, 3.2), io.StringIO()
-    draw(figure.add_axes((0.12, 0.15, 0.85, 0.75)), arms, panel)
+    draw(figure.add_axes((0.12, 0.15, 0.85, 0.75)), groups, panel)
     with require("matplotlib", "report").rc_context({"svg.fonttype": "none", "svg.hashsalt": "mhc"}):
         figure.savefig(text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
     return text.getvalue()
 
 
-def draw(axes: Any, arms: Sequence[Arm], panel: Panel) -> None:
+def draw(axes: Any, groups: Sequence[Group], panel: Panel) -> None:
     """An unfinished run is drawn alone and faintly, so that no mean jumps where it stops."""
-    for index, arm in enumerate(arms):
-        for x, y in _aligned([panel.curve(run) for run in arm.finished]):
+    for index, group in enumerate(groups):
+        for x, y in _aligned([panel.curve(run) for run in group.finished]):
             axes.fill_between(x, y.min(0), y.max(0), color=colour(index), alpha=0.18, linewidth=0)
             if len(x) == 1:  # A band of one point has no width.
                 axes.vlines(x, y.min(), y.max(), color=colour(index), alpha=0.4)
             axes.plot(x, y.mean(0), marker="o" if len(x) == 1 else "", **line_style(index))
-        for run in (run for run in arm.runs if run.summary is None):
+        for run in (run for run in group.runs if run.summary is None):
             for x, y in _aligned([panel.curve(run)]):
                 axes.plot(x, y[0], color=colour(index), linewidth=0.8, alpha=0.8, marker="x", markevery=[-1])
     _style(axes, panel)

@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 import yaml
 
+from mhc.adapters import adapter_class
+from mhc.config import redact, with_defaults
 from mhc.diagnostics.log import HEALTH_FILE, read_readings
 from mhc.diagnostics.metrics_file import STEP_COLUMNS, read_table
 from mhc.errors import UsageError
+from mhc.fields import flatten, nest
 
 Row = dict[str, float]
 
@@ -21,7 +24,7 @@ Row = dict[str, float]
 @dataclass
 class Run:
     name: str
-    settings: dict[str, Any]  # under dotted keys
+    config: dict[str, Any]  # under dotted keys
     rows: list[Row]  # metrics.csv without its empty cells, in order of step
     readings: list[dict[str, Any]]  # health.jsonl
     summary: dict[str, Any] | None  # only a finished run has one
@@ -32,7 +35,7 @@ class Run:
 
     @property
     def flops_per_token(self) -> float:
-        """NaN for a run of mhc 0.1, which logged none."""
+        """NaN for a run that logged none."""
         rated = (row for row in self.rows if "flops_per_s" in row and row.get("tokens_per_s"))
         logged = next((row["flops_per_s"] / row["tokens_per_s"] for row in rated), math.nan)
         return float((self.summary or {}).get("flops_per_token", logged))
@@ -87,14 +90,13 @@ class Run:
 
     @property
     def is_residual(self) -> bool:
-        if self.model_key == "model.name":
-            return self.settings.get("model.connections.kind") is None
-        return self.model_key == "model.connection" and self.settings.get("model.connection") == "residual"
+        model = nest(self.config)["model"]
+        return adapter_class(model).is_residual(model)
 
     @property
     def model_key(self) -> str:
-        """The setting that names the model: a user's class, a pretrained one, or the reference model's connection."""
-        return next((key for key in ("model._target_", "model.name") if key in self.settings), "model.connection")
+        """The key that names the model: a user's class, a pretrained one, or the reference model's connection."""
+        return f"model.{adapter_class(nest(self.config)['model']).name_key}"
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
@@ -121,12 +123,12 @@ def _run_folders(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def _read_run(folder: Path) -> Run:
-    settings = dict(_flattened(_read_mapping(folder / "config.yaml", yaml.safe_load)))
+    config = dict(flatten(redact(with_defaults(_read_mapping(folder / "config.yaml", yaml.safe_load)))))
     summary = _read_mapping(folder / "summary.json", json.loads) if (folder / "summary.json").exists() else None
     if summary is not None and not isinstance(summary.get("val_loss"), int | float):
         raise UsageError(f"{folder / 'summary.json'} has no val_loss: remove it to report the run as unfinished")
     name = os.fsencode(folder).decode("utf-8", "replace")
-    return Run(name, settings, _read_rows(folder / "metrics.csv"), read_readings(folder / HEALTH_FILE), summary)
+    return Run(name, config, _read_rows(folder / "metrics.csv"), read_readings(folder / HEALTH_FILE), summary)
 
 
 def _read_mapping(path: Path, parse: Any) -> dict[str, Any]:
@@ -157,11 +159,3 @@ def _read_rows(path: Path) -> list[Row]:
             rows.pop()
         rows.append(row)
     return rows
-
-
-def _flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in config.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value

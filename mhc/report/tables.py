@@ -7,16 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from mhc.report.groups import Arm
+from mhc.config import keys_for
+from mhc.fields import Tag
+from mhc.report.groups import Group
 from mhc.report.runs import Run
 
 Table = list[list[str]]
 NOTHING = "\N{EN DASH}"
-# Losses compare only if they are of the same tokens.
-VALIDATION = (
-    *("data.path", "data.weights", "data.val_path", "data.val_fraction"),
-    *("data.tokenizer", "data.text_field", "data.mask_documents"),
-)
 BUDGETS = {"tokens": "equal tokens ({:,.0f})", "seconds": "equal time ({:,.1f} s)", "flops": "equal FLOPs ({:.3g})"}
 # Student's t for a two-sided 95% interval, from 1 degree of freedom up.
 STUDENT_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
@@ -34,18 +31,18 @@ HEALTH_COLUMNS = {
 }
 
 
-def arms_table(arms: Sequence[Arm]) -> Table:
-    heading = ["arm", "runs", "validation loss", "against the first arm", "composite gain, forward", "backward"]
+def groups_table(groups: Sequence[Group]) -> Table:
+    heading = ["group", "runs", "validation loss", "against the first group", "composite gain, forward", "backward"]
     table = [[*heading, "tokens/s", "peak MiB"]]
-    for arm in arms:
-        runs, finished = arm.counted, len(arm.finished)
+    for group in groups:
+        runs, finished = group.counted, len(group.finished)
         loss = mean_and_deviation([run.val_loss for run in runs], "{:.4f}".format)
         table.append(
             [
-                arm.label,
-                str(finished) if finished == len(arm.runs) else f"{finished} of {len(arm.runs)} finished",
+                group.label,
+                str(finished) if finished == len(group.runs) else f"{finished} of {len(group.runs)} finished",
                 loss if finished or loss == NOTHING else f"{loss} so far",
-                NOTHING if arm is arms[0] else loss_difference(arm, arms[0]),
+                NOTHING if group is groups[0] else loss_difference(group, groups[0]),
                 mean_and_range(run.health("composite_gain_forward") for run in runs),
                 mean_and_range(run.health("composite_gain_backward") for run in runs),
                 mean_and_deviation([run.tokens_per_s for run in runs], "{:,.0f}".format),
@@ -55,25 +52,27 @@ def arms_table(arms: Sequence[Arm]) -> Table:
     return table
 
 
-def budget_table(arms: Sequence[Arm], key: str = "val_loss") -> Table:
+def budget_table(groups: Sequence[Group], key: str = "val_loss") -> Table:
     """`key`, "val_loss" or "loss", at the most tokens, seconds and FLOPs that every finished run reached."""
-    runs = [run for arm in arms for run in arm.finished]
-    table = [["arm"], *([arm.label] for arm in arms)]
+    runs = [run for group in groups for run in group.finished]
+    table = [["group"], *([group.label] for group in groups)]
     for along, heading in BUDGETS.items():
         curves = (_comparable_series(run, key, along) for run in runs)
         budget = min((x[-1] for x, _ in curves if len(x)), default=math.nan)
         table[0] += [heading.format(budget) if math.isfinite(budget) else heading.partition(" (")[0], "difference"]
         loss = functools.partial(_loss_at, key=key, along=along, budget=budget)
-        for arm, row in zip(arms, table[1:], strict=True):
-            values = _finite(map(loss, arm.finished))
-            some = f" ({len(values)} of {len(arm.finished)} runs)" if 0 < len(values) < len(arm.finished) else ""
+        for group, row in zip(groups, table[1:], strict=True):
+            values = _finite(map(loss, group.finished))
+            some = f" ({len(values)} of {len(group.finished)} runs)" if 0 < len(values) < len(group.finished) else ""
             row.append(mean_and_deviation(values, "{:.4f}".format) + some)
-            if arm is arms[0]:
+            if group is groups[0]:
                 row.append(NOTHING)
-            elif key == "val_loss" and len({_validation_sample(run) for run in arm.finished + arms[0].finished}) > 1:
+            elif (
+                key == "val_loss" and len({_validation_sample(run) for run in group.finished + groups[0].finished}) > 1
+            ):
                 row.append("other batches")
             else:
-                row.append(loss_difference(arm, arms[0], loss))
+                row.append(loss_difference(group, groups[0], loss))
     return table
 
 
@@ -94,44 +93,47 @@ def _comparable_series(run: Run, key: str, along: str) -> np.ndarray:
 
 def _validation_sample(run: Run) -> tuple[object, ...]:
     """What decides the batches of a validation on the way. It is empty if they are the whole split."""
-    sample = tuple(map(run.settings.get, ("trainer.limit_val_batches", "data.batch_size", "data.seq_len")))
+    sample = tuple(map(run.config.get, ("trainer.limit_val_batches", "data.batch_size", "data.seq_len")))
     return sample if sample[0] else ()
 
 
-def sources_table(arms: Sequence[Arm]) -> Table:
+def sources_table(groups: Sequence[Group]) -> Table:
     """The final validation loss of each source of a mixture. It has no rows if no run has several."""
-    summaries = [[run.summary or {} for run in arm.finished] for arm in arms]
+    summaries = [[run.summary or {} for run in group.finished] for group in groups]
     keys = list(dict.fromkeys(key for ours in summaries for one in ours for key in one if key.startswith("val_loss/")))
     rows = [
-        [arm.label, *(mean_and_deviation((one.get(key, math.nan) for one in ours), "{:.4f}".format) for key in keys)]
-        for arm, ours in zip(arms, summaries, strict=True)
+        [group.label, *(mean_and_deviation((one.get(key, math.nan) for one in ours), "{:.4f}".format) for key in keys)]
+        for group, ours in zip(groups, summaries, strict=True)
     ]
-    return [["arm", *(key.removeprefix("val_loss/") for key in keys)], *rows] if keys else []
+    return [["group", *(key.removeprefix("val_loss/") for key in keys)], *rows] if keys else []
 
 
-def health_table(arms: Sequence[Arm]) -> Table:
+def health_table(groups: Sequence[Group]) -> Table:
     """The mean over seeds of the last reading."""
-    rows = [[arm.label, *(_mean(run.health(key) for run in arm.counted) for key in HEALTH_COLUMNS)] for arm in arms]
-    return [["arm", *HEALTH_COLUMNS.values()], *rows]
+    rows = [
+        [group.label, *(_mean(run.health(key) for run in group.counted) for key in HEALTH_COLUMNS)] for group in groups
+    ]
+    return [["group", *HEALTH_COLUMNS.values()], *rows]
 
 
-def runs_table(arms: Sequence[Arm]) -> Table:
-    table = [["arm", "run", "seed", "state", "step", "skipped steps", "validation loss"]]
-    for arm in arms:
-        for run in arm.runs:
-            step = f"{run.step:,} of {run.settings.get('trainer.max_steps', 0):,}".removesuffix(" of 0")
+def runs_table(groups: Sequence[Group]) -> Table:
+    table = [["group", "run", "seed", "state", "step", "skipped steps", "validation loss"]]
+    for group in groups:
+        for run in group.runs:
+            step = f"{run.step:,} of {run.config.get('trainer.max_steps', 0):,}".removesuffix(" of 0")
             skipped = sum(not math.isfinite(row.get("loss", 0) + row.get("grad_norm", 0)) for row in run.rows)
             loss = mean_and_deviation([run.val_loss], "{:.4f}".format)
-            seed = str(run.settings.get("seed", NOTHING))
-            table.append([arm.label, run.name, seed, run.state, step, str(skipped), loss])
+            seed = str(run.config.get("seed", NOTHING))
+            table.append([group.label, run.name, seed, run.state, step, str(skipped), loss])
     return table
 
 
-def loss_difference(arm: Arm, baseline: Arm, loss: Callable[[Run], float] = lambda run: run.val_loss) -> str:
+def loss_difference(group: Group, baseline: Group, loss: Callable[[Run], float] = lambda run: run.val_loss) -> str:
     """The mean difference and its 95% interval. A seed sets weights and batches, so runs are paired by seed."""
-    if any(arm.settings.get(key) != baseline.settings.get(key) for key in VALIDATION):
+    scoring = (name for name, key in keys_for({}).items() if Tag.SCORING in key.tags)
+    if any(group.config.get(name) != baseline.config.get(name) for name in scoring):
         return "other data"
-    ours, theirs = ({run.settings.get("seed"): loss(run) for run in one.finished} for one in (arm, baseline))
+    ours, theirs = ({run.config.get("seed"): loss(run) for run in one.finished} for one in (group, baseline))
     differences = _finite(ours[seed] - theirs[seed] for seed in ours if seed in theirs)
     if not differences:
         return NOTHING

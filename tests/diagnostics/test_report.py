@@ -13,10 +13,12 @@ import yaml
 
 from mhc.cli import main
 from mhc.diagnostics.log import append_reading
+from mhc.formats.checkpoint import read_checkpoint
 from mhc.report import page as report
 from mhc.report import plots, tables
-from mhc.report.groups import ADDED, ADDED_TO_MODEL, group_arms
+from mhc.report.groups import group_runs
 from mhc.report.runs import find_runs
+from mhc.training.cli.compose import compose_config
 from tests.diagnostics.toys import Net, reading, streams
 
 
@@ -24,7 +26,8 @@ def write_run(folder, *, seed=0, model=None, loss=2.0, steps=(1, 2, 3, 4), finis
     """Step s takes 100 tokens and half a second, and has a training loss of `loss + 1 / s`."""
     folder.mkdir(parents=True)
     model = {"connection": "mhc", "layers": 2} | (model or {})
-    config = {"seed": seed, "run_dir": str(folder), "resume": None, "model": model, "trainer": {"max_steps": 4}}
+    trainer = {"max_steps": 4, "limit_val_batches": None}
+    config = {"seed": seed, "run_dir": str(folder), "resume": None, "model": model, "trainer": trainer}
     (folder / "config.yaml").write_text(yaml.safe_dump(config | settings))
     rows = [f"{s},{100 * s},{s / 2},{loss + 1 / s},{loss if s % 2 == 0 else ''},1,200,{50 + s}\n" for s in steps]
     header = "step,tokens,seconds,loss,val_loss,grad_norm,tokens_per_s,peak_memory_mb\n"
@@ -34,8 +37,8 @@ def write_run(folder, *, seed=0, model=None, loss=2.0, steps=(1, 2, 3, 4), finis
     return folder
 
 
-def arms_of(*folders):
-    return group_arms(find_runs(folders))
+def groups_of(*folders):
+    return group_runs(find_runs(folders))
 
 
 class Page(HTMLParser):
@@ -52,13 +55,13 @@ class Page(HTMLParser):
         self.texts.append(text)
 
 
-def test_arms_are_labelled_by_what_differs_and_compared_seed_by_seed(tmp_path):
+def test_groups_are_labelled_by_what_differs_and_compared_seed_by_seed(tmp_path):
     losses = {"mhc": [1.9, 2.89, 3.91], "residual": [2.0, 3.0, 4.0], "hc": [2.1, 2.9, 4.03]}
     for kind, values in losses.items():
         for seed, loss in enumerate(values):
             folder = tmp_path / f"{kind}{seed}"
             write_run(folder, seed=seed, model={"connection": kind}, loss=loss, health={"every": seed})
-    _, residual, hc, mhc = tables.arms_table(arms_of(tmp_path, tmp_path / "hc0"))
+    _, residual, hc, mhc = tables.groups_table(groups_of(tmp_path, tmp_path / "hc0"))
     assert residual[:3] == ["model.connection=residual", "3", "3.0000 ± 1.0000"]
     assert residual[4:] == ["1", "1", "200 ± 0", "54 ± 0"]
     assert mhc[3] == "-0.1000 ± 0.0248"  # 4.303 * 0.01 / sqrt(3)
@@ -76,17 +79,17 @@ def write_costed_run(folder, seconds, flops, offset=0.0, **settings):
     (folder / "metrics.csv").write_text(header + "".join(",".join(map(str, row)) + "\n" for row in cells))
 
 
-def test_an_arm_can_win_per_token_and_lose_per_second(tmp_path):
+def test_a_group_can_win_per_token_and_lose_per_second(tmp_path):
     for seed, lead in enumerate([-0.49, -0.5, -0.51]):
         write_costed_run(tmp_path / f"a{seed}", 1, 7, seed, seed=seed, model={"connection": "residual"})
         write_costed_run(tmp_path / f"b{seed}", 2, 8, seed + lead, seed=seed)
     write_costed_run(tmp_path / "stopped", 0.1, 8, seed=3, finished=False)
-    heading, residual, mhc = tables.budget_table(arms_of(tmp_path))
+    heading, residual, mhc = tables.budget_table(groups_of(tmp_path))
     assert heading[1::2] == ["equal tokens (400)", "equal time (4.0 s)", "equal FLOPs (2.8e+03)"]
     assert residual[1::2] == ["2.0000 ± 1.0000"] * 3
     assert mhc[2::2] == ["-0.5000 ± 0.0248", "+1.5000 ± 0.0248", "+0.0000 ± 0.0248 (within noise)"]
-    # From 3.6 to 4 seconds, the first arm is at step 3.8 on average, and the second at step 1.9.
-    assert tables.budget_table(arms_of(tmp_path), "loss")[2][4] == "+1.4000 ± 0.0248"
+    # From 3.6 to 4 seconds, the first group is at step 3.8 on average, and the second at step 1.9.
+    assert tables.budget_table(groups_of(tmp_path), "loss")[2][4] == "+1.4000 ± 0.0248"
 
 
 def test_equal_cost_compares_only_the_same_batches_and_never_extrapolates(tmp_path):
@@ -94,33 +97,34 @@ def test_equal_cost_compares_only_the_same_batches_and_never_extrapolates(tmp_pa
     write_costed_run(tmp_path / "0", 1, 7, **sampled)
     write_costed_run(tmp_path / "1", 5, "", model={"dim": 1}, **sampled)
     write_costed_run(tmp_path / "2", 1, 7, model={"dim": 2})
-    heading, first, slow, whole = tables.budget_table(arms_of(tmp_path))
+    heading, first, slow, whole = tables.budget_table(groups_of(tmp_path))
     assert (heading[1], first[1]) == ("equal tokens (300)", "2.0000")
     assert slow[2:] == ["+0.0000 (one seed)", *[tables.NOTHING] * 4]
     assert whole[2::2] == ["other batches"] * 3
     write_costed_run(tmp_path / "3", 1, "", seed=1, **sampled)
-    assert tables.budget_table(arms_of(tmp_path))[1][5] == "2.0000 (1 of 2 runs)"
+    assert tables.budget_table(groups_of(tmp_path))[1][5] == "2.0000 (1 of 2 runs)"
 
 
-def test_a_released_run_joins_its_arm_and_other_models_get_short_labels(tmp_path):
-    from tests.training.jobs import composed
-
-    config = composed() | {"logger": {"csv": {"name": "x"}}}
-    released = {key: value for key, value in composed().items() if key not in ADDED}
-    for section in ("model", "data", "parallel"):
-        released[section] = {k: v for k, v in config[section].items() if f"{section}.{k}" not in ADDED | ADDED_TO_MODEL}
+def test_a_released_run_joins_its_group_and_other_models_get_short_labels(tmp_path):
+    released = read_checkpoint(Path(__file__).parents[1] / "fixtures/v1/last.ckpt").header["config"]
+    typed = (Path(__file__).parents[1] / "fixtures/v1/settings.txt").read_text().split()
+    config = compose_config([*typed, "logger=csv"]).stored()
+    assert "init_from" in config.keys() - released.keys()
     models = [{"_target_": "my.Net", "width": 3}, {"name": "gpt2", "connections": {"kind": None}}]
     for index, settings in enumerate([config, released, *(config | {"model": model} for model in models)]):
         folder = write_run(tmp_path / str(index))
         (folder / "config.yaml").write_text(yaml.safe_dump(settings | {"seed": index}))
     (tmp_path / "2/summary.json").write_text(json.dumps({"val_loss": 2, "val_loss/web": 1, "val_loss/code": 3}))
-    arms = arms_of(tmp_path)
-    assert [(arm.label, len(arm.runs)) for arm in arms] == [
+    groups = groups_of(tmp_path)
+    assert [(group.label, len(group.runs)) for group in groups] == [
         ("model.name=gpt2", 1),
         ("model.connection=mhc", 2),
         ("model._target_=my.Net", 1),
     ]
-    assert tables.sources_table(arms)[::3] == [["arm", "web", "code"], ["model._target_=my.Net", "1.0000", "3.0000"]]
+    assert tables.sources_table(groups)[::3] == [
+        ["group", "web", "code"],
+        ["model._target_=my.Net", "1.0000", "3.0000"],
+    ]
 
 
 @pytest.mark.slow
@@ -144,14 +148,14 @@ def test_the_study_of_worth_runs_at_a_toy_size_and_resumes(tmp_path, capsys):
         "1e-2",
     ]
     worth["main"](words)
-    printed = capsys.readouterr().out.partition("| arm")[2]
+    printed = capsys.readouterr().out.partition("| group")[2]
 
     assert "".join((out / f"{name}.txt").read_text() for name in ("train", "tune", "report")) == text.read_text()
     tuned, runs = find_runs([out / "tuning"]), find_runs([out / "runs"])
-    assert (len(tuned), {Path(run.settings["data.val_path"]).name for run in tuned}) == (10, {"tune.txt"})
-    assert (len(runs), {Path(run.settings["data.val_path"]).name for run in runs}) == (10, {"report.txt"})
-    assert {(run.state, run.settings["optim.lr"]) for run in runs} == {("finished", 1e-2)}
-    assert len(group_arms(runs)) == 5
+    assert (len(tuned), {Path(run.config["data.val_path"]).name for run in tuned}) == (10, {"tune.txt"})
+    assert (len(runs), {Path(run.config["data.val_path"]).name for run in runs}) == (10, {"report.txt"})
+    assert {(run.state, run.config["optim.lr"]) for run in runs} == {("finished", 1e-2)}
+    assert len(group_runs(runs)) == 5
     dense, mhc = ([run.val_loss for run in find_runs([out / "runs" / name])] for name in ("dense", "mhc"))
     row = next(line for line in printed.splitlines() if line.startswith("| mhc")).split(" | ")
     assert float(row[2].split()[0]) == pytest.approx(np.mean(mhc) - np.mean(dense), abs=1e-4)
@@ -167,11 +171,11 @@ def test_the_study_of_worth_runs_at_a_toy_size_and_resumes(tmp_path, capsys):
         worth["main"]([*words, "3e-2"])
 
 
-def test_a_setting_that_one_arm_lacks_is_shown_and_other_data_is_not_compared(tmp_path):
+def test_a_setting_that_one_group_lacks_is_shown_and_other_data_is_not_compared(tmp_path):
     write_run(tmp_path / "0", model={"routed_scale": 1})
     write_run(tmp_path / "1", model={"routed_scale": 1.0}, data={"path": "007"})
-    table = tables.arms_table(arms_of(tmp_path))
-    assert [row[0] for row in table[1:]] == ["defaults", "data.path=007"]
+    table = tables.groups_table(groups_of(tmp_path))
+    assert [row[0] for row in table[1:]] == ["data.path=null", "data.path=007"]
     assert table[2][3] == "other data"
 
 
@@ -182,21 +186,21 @@ def test_unfinished_runs_are_listed_but_not_averaged_with_finished_ones(tmp_path
         file.write("3,300,1.5,9")
     write_run(tmp_path / "2", seed=2, steps=(), finished=False)
     write_run(tmp_path / "3", seed=3, loss=math.nan, steps=(1,), finished=False)
-    arms = arms_of(tmp_path)
-    assert tables.arms_table(arms)[1][1:3] == ["1 of 4 finished", "2.0000"]
-    assert sorted(row[2:5] for row in tables.runs_table(arms)[1:]) == [
+    groups = groups_of(tmp_path)
+    assert tables.groups_table(groups)[1][1:3] == ["1 of 4 finished", "2.0000"]
+    assert sorted(row[2:5] for row in tables.runs_table(groups)[1:]) == [
         ["0", "finished", "4 of 4"],
         ["1", "unfinished", "2 of 4"],
         ["2", "no steps yet", "0 of 4"],
         ["3", "diverged", "1 of 4"],
     ]
-    assert tables.arms_table(arms_of(cut))[1][2] == "9.0000 so far"
+    assert tables.groups_table(groups_of(cut))[1][2] == "9.0000 so far"
 
 
 def test_a_resumed_run_is_one_run_with_each_step_once(tmp_path):
     write_run(tmp_path / "first", loss=5.0, steps=(1, 2, 1, 2, 3), finished=False)
     write_run(tmp_path / "second", steps=(3, 4), resume="first")
-    ((run,),) = (arm.runs for arm in arms_of(tmp_path))
+    ((run,),) = (group.runs for group in groups_of(tmp_path))
     assert run.series("loss", "step").tolist() == [[1, 2, 3, 4], [6, 5.5, 2 + 1 / 3, 2.25]]
     assert run.state == "finished"
 
@@ -207,7 +211,7 @@ def test_a_curve_is_the_mean_in_a_band_and_an_unfinished_run_stands_alone(tmp_pa
         write_run(tmp_path / str(seed), seed=seed, loss=loss, steps=(1, 2, 4))
     write_run(tmp_path / "3", seed=3, loss=9.0, steps=(1, 2), finished=False)
     axes = plots.new_figure(4, 3).subplots()
-    plots.draw(axes, arms_of(tmp_path), plots.Panel("", "seconds", plots.over_training("loss", "seconds")))
+    plots.draw(axes, groups_of(tmp_path), plots.Panel("", "seconds", plots.over_training("loss", "seconds")))
     mean, alone = (line.get_xydata().tolist() for line in axes.lines)
     assert (mean, alone) == ([[0.5, 4], [1, 3.5], [2, 3.25]], [[0.5, 10], [1, 9.5]])
     band = axes.collections[0].get_paths()[0].vertices
