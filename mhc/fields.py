@@ -6,7 +6,7 @@ The checks, `--help`, resumes, sweeps, exports and the report all read these fie
 import dataclasses
 import difflib
 import enum
-import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -49,7 +49,9 @@ def integer(least: int, most: int = 2**63) -> Rule:
 
 
 def number(wanted: str, within: Callable[[float], bool]) -> Rule:
-    return Rule(wanted, lambda value: type(value) in (int, float) and abs(value) < math.inf and within(value))
+    return Rule(
+        wanted, lambda value: type(value) in (int, float) and abs(value) <= sys.float_info.max and within(value)
+    )
 
 
 def one_of(*names: str) -> Rule:
@@ -139,9 +141,9 @@ def unknown_key(name: str, known: Iterable[str]) -> UsageError:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every value under its dotted key."""
+    """Every value under its dotted key. A mapping whose keys `nest` could not give back is one value."""
     for name, value in values.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and value and all(isinstance(key, str) and "." not in key for key in value):
             yield from flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value

@@ -5,6 +5,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from omegaconf import MISSING
+
 from mhc import fields
 from mhc.config import MASK, Config, find_key, keys_for, redact, with_defaults
 from mhc.config.schema import model_schema
@@ -86,22 +88,24 @@ def _saved(start: Mapping[str, Any], typed: Mapping[str, Any]) -> tuple[object, 
         raise UsageError(
             f"run_dir={folder.path} is a sweep's folder: repeat the sweep's command, or give a job's folder"
         )
-    # A run that saved nothing starts from scratch, as the command describes it if that names a corpus.
-    if resume == "auto" and latest is not None and (checkpoint or "path" not in typed.get("data", {})):
-        return folder.path, _without(with_defaults(latest), Tag.START)
+    # A command that names its corpus is a whole one: it also says what it runs on, and how a new run starts.
+    whole = typed.get("data", {}).get("path", MISSING) != MISSING
+    own = Tag.START | Tag.SPEED if whole else Tag.START
+    if resume == "auto" and latest is not None and (checkpoint or not whole):
+        return folder.path, _without(with_defaults(latest), own)
     if checkpoint is not None:
         saved = with_defaults(read_checkpoint(checkpoint, verify=False).header.get("config", {}))
         if latest is not None:  # The run goes back, but what it keeps and logs is as its latest start said.
             saved = fields.merge(saved, {name: latest[name] for name in _bookkeeping_sections(latest)})
-        return checkpoint, _without(saved, Tag.START)
+        return checkpoint, _without(saved, own)
     if start["init_from"] is not None:
         return start["init_from"], read_initial_weights(start["init_from"], verify=False).config()
     return None, {}
 
 
-def _without(values: Values, tag: Tag) -> Values:
+def _without(values: Values, tags: Tag) -> Values:
     keys = keys_for(values)
-    return {name: value for name, value in values.items() if tag not in find_key(keys, name).tags}
+    return fields.nest({name: value for name, value in fields.flatten(values) if not find_key(keys, name).tags & tags})
 
 
 def _bookkeeping_sections(values: Values) -> set[str]:

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from mhc import adapters
 from mhc.data import Tokenizer, tokenizer_from_folder, tokenizer_from_state
 from mhc.errors import UsageError
 from mhc.formats.checkpoint import StoredTensor, read_checkpoint
 from mhc.formats.export import find_export, read_export
-from mhc.training.checkpoint.resume import model_differences
 
 SHOWN = 8  # of each kind of misfit
 
@@ -24,8 +24,9 @@ class InitialWeights:
 
     def config(self) -> dict[str, Any]:
         """The keys that give the source's model and tokenizer."""
+        model = adapters.from_model_config(self.model_config).model_settings(self.source)
         tokenizer = "bytes" if self.tokenizer.name == "bytes" else self.source
-        return {"model": dict(self.model_config), "data": {"tokenizer": tokenizer}}
+        return {"model": model, "data": {"tokenizer": tokenizer}}
 
     def check(self, model: nn.Module, model_config: Mapping[str, Any], tokenizer: Tokenizer) -> list[str]:
         """Raise a `UsageError` that names the weights that do not fit; else return the differences worth a note."""
@@ -36,7 +37,7 @@ class InitialWeights:
             [f"{name} is not there" for name in ours if name not in theirs],
             [f"{name} is not in this model" for name in theirs if name not in ours],
         ]
-        notes = model_differences(self.model_config, model_config)
+        notes = adapters.from_model_config(model_config).differences(self.model_config)
         if _definition(self.tokenizer) != _definition(tokenizer):
             notes.append(f"data.tokenizer was {self.tokenizer.name} and is now {tokenizer.name}, whose ids differ")
         if any(misfits):
@@ -44,7 +45,7 @@ class InitialWeights:
             more = sum(map(len, misfits)) - len(lines)
             raise UsageError(
                 f"init_from={self.source} does not fit this model: {'; '.join(lines)}"
-                f"{f'; and {more} more' if more else ''}. Give the model settings that it was trained with"
+                f"{f'; and {more} more' if more else ''}. Leave the model.* keys out to take its own"
                 f"{': ' + '; '.join(notes) if notes else ''}"
             )
         return notes

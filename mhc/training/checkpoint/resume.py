@@ -1,28 +1,15 @@
-"""Whether a checkpoint belongs to the run that wants to go on from it."""
+"""Whether a run may resume from a checkpoint, and what has changed since."""
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-import torch
-
-from mhc.config import find_key, keys_for, redact, with_defaults
-from mhc.config.schema import OptimConfig
+from mhc import adapters
+from mhc.config import Config, find_key, keys_for, redact, with_defaults
 from mhc.errors import UsageError
-from mhc.fields import Tag, defaults_of, flatten
-from mhc.formats.architecture import PRETRAINED, kind_of
+from mhc.fields import Tag, flatten
 from mhc.formats.checkpoint import Checkpoint
-from mhc.models import Transformer
-from mhc.models.config import TransformerConfig
-from mhc.nn.parts import targets
 from mhc.training.optim import build_schedule
-
-# They change how the reference model computes, but not what its weights mean.
-FREE_MODEL_KEYS = (
-    *("recompute", "quant", "expert_quant", "stream_dtype"),
-    *("capacity_factor", "drop_by", "drop_in_eval", "losses", "balancer"),
-)
 
 
 def check_resume(checkpoint: Checkpoint, present: Mapping[str, Any]) -> list[str]:
@@ -32,74 +19,50 @@ def check_resume(checkpoint: Checkpoint, present: Mapping[str, Any]) -> list[str
     """
     saved = checkpoint.header
     if "progress" not in saved:
-        raise UsageError(
-            f"{checkpoint.path} has weights but no training state, so no run can go on from it: use init_from"
-        )
-    old, new = with_defaults(saved["config"]), present["config"]
-    free = FREE_MODEL_KEYS if kind_of(present["model_config"]) == "reference" else ()
-    conflicts = model_differences(saved["model_config"], present["model_config"], free)
-    conflicts += differences({"optim": old["optim"]["name"]}, {"optim": new["optim"]["name"]})
+        raise UsageError(f"{checkpoint.path} has weights but no training state, so no run can resume it: use init_from")
+    old, new, keys = comparable(saved["config"]), comparable(present["config"]), keys_for(present["config"])
+    changed = [name for name in old | new if old.get(name) != new.get(name)]
+    changes = {name: f"{name} was {old.get(name)} and is now {new.get(name)}" for name in changed}
+    # The model is compared as it was built, and the corpus by its tokens, so that either may move.
+    conflicts = adapters.from_model_config(present["model_config"]).differences(saved["model_config"], resume=True)
+    conflicts += [changes[n] for n in changed if not (n.startswith("model.") or find_key(keys, n).resumable)]
     conflicts += _corpus_differences(saved, present)
-    changes = differences(comparable(old), comparable(new))
     if conflicts:
-        others = [change for change in changes if change not in conflicts]
+        others = [change for change in changes.values() if change not in conflicts]
         raise UsageError(
-            f"cannot resume from {checkpoint.path}: {'; '.join(conflicts)}. Give the settings of that run "
-            "(they are in its config.yaml), or start afresh in another run_dir, where init_from can take its weights"
+            f"cannot resume from {checkpoint.path}: {'; '.join(conflicts)}. Leave those keys out to keep the run's "
+            "own, or start from scratch in another run_dir, where init_from can take its weights"
             + (f". These differ too: {'; '.join(others)}" if others else "")
         )
-    step, max_steps = saved["global_step"], new["trainer"]["max_steps"]
+    step, max_steps = saved["global_step"], new["trainer.max_steps"]
     if step > max_steps:
         raise UsageError(f"{checkpoint.path} is at step {step}, past trainer.max_steps={max_steps}: raise that")
-    return changes + _jump_in_rate(old, new, step)
+    before, after = (_schedule_config(header["config"]) for header in (saved, present))
+    return [*changes.values(), *_jump_in_learning_rate(before, after, step)]
 
 
 def comparable(config: Mapping[str, Any]) -> dict[str, Any]:
     """A stored config under dotted keys, without its secrets and the keys that belong to one start."""
     values = with_defaults(config)
-    keys = keys_for(values)
-    return {name: value for name, value in flatten(redact(values)) if Tag.START not in find_key(keys, name).tags}
+    keys, flat = keys_for(values), flatten(redact(values))
+    return {name: value for name, value in flat if value != {} and Tag.START not in find_key(keys, name).tags}
 
 
-def differences(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
-    old, new = dict(flatten(saved)), dict(flatten(present))
-    keys = [key for key in old | new if old.get(key) != new.get(key)]
-    return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys]
+def _schedule_config(stored: Mapping[str, Any]) -> Config:
+    return Config.from_dict({"run_dir": ".", "optim": stored["optim"], "trainer": stored["trainer"]})
 
 
-def model_differences(saved: Mapping[str, Any], present: Mapping[str, Any], free: tuple[str, ...] = ()) -> list[str]:
-    """Between two architectures, apart from the keys `free`. A keyword that `saved` is too old for has its default."""
-    kind = kind_of(saved)
-    if kind != kind_of(present):
-        return [f"the model was a {kind} one and is now a {kind_of(present)} one"]
-    old, new = dict(saved), dict(present)
-    if kind == "reference":
-        old = defaults_of(TransformerConfig) | old
-        if not targets(old):  # Built again, the router's parts get their new settings too.
-            with suppress(TypeError, ValueError), torch.device("meta"):
-                old = Transformer(**old).config
-    elif kind == PRETRAINED:  # Each version of transformers has its own set of keys.
-        shared = [key for key in old[kind] if key in new[kind] and key != "transformers_version"]
-        old[kind], new[kind] = ({key: config[kind][key] for key in shared} for config in (old, new))
-    return differences(*({"model": {key: config[key] for key in config if key not in free}} for config in (old, new)))
-
-
-def _jump_in_rate(old: Mapping[str, Any], new: Mapping[str, Any], step: int) -> list[str]:
-    def rate(config: Mapping[str, Any], at: int) -> float:
-        return config["optim"]["lr"] * build_schedule(
-            OptimConfig(**config["optim"]), config["trainer"]["max_steps"]
-        ).factor(at)
-
-    if step == new["trainer"]["max_steps"] or math.isclose(rate(old, step), rate(new, step)):
+def _jump_in_learning_rate(old: Config, new: Config, step: int) -> list[str]:
+    before, after = (build_schedule(config.optim, config.trainer.max_steps) for config in (old, new))
+    rate = new.optim.lr * after.factor(step)
+    if step == new.trainer.max_steps or math.isclose(old.optim.lr * before.factor(step), rate):
         return []
-    length = old["optim"]["total_steps"] or old["trainer"]["max_steps"]
-    stretched = length != (new["optim"]["total_steps"] or new["trainer"]["max_steps"])
-    remedy = f"; optim.total_steps={length} would keep the schedule's length" if stretched else ""
-    return [f"the learning rate jumps from {rate(old, step - 1):.3g} to {rate(new, step):.3g}{remedy}"]
+    stretched = before.total_steps != after.total_steps
+    remedy = f"; optim.total_steps={before.total_steps} would keep the schedule's length" if stretched else ""
+    return [f"the learning rate jumps from {old.optim.lr * before.factor(step - 1):.3g} to {rate:.3g}{remedy}"]
 
 
 def _corpus_differences(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
-    """By content, so that a corpus may move."""
     old, new = saved["corpus"], present["corpus"]
     if old["sha256"] != new["sha256"]:
         return [f"the corpus was {_describe_corpus(saved)} and is now {_describe_corpus(present)}"]

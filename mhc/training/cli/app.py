@@ -14,9 +14,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from mhc.adapters import search_working_directory
 from mhc.config import Config, redact
 from mhc.errors import plain_warnings
-from mhc.formats.architecture import search_working_directory
 from mhc.training.cli.compose import explained, job_config, literal, plain, resolved, with_primary_config
 from mhc.training.cli.help import help_text
 from mhc.training.cli.overrides import as_typed, forced

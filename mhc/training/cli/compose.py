@@ -10,7 +10,7 @@ import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from mhc import fields
@@ -21,7 +21,6 @@ from mhc.training.checkpoint.run_dir import CONFIG_FILE, RunFolder, read_setting
 from mhc.training.cli.overrides import KEYS, as_typed, forced
 from mhc.training.presets import config_dir, preset, without_defaults
 
-MISSING = "???"
 OPTIONS = {"--config-path": "path", "-cp": "path", "--config-name": "name", "-cn": "name"}
 
 
