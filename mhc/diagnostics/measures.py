@@ -58,6 +58,18 @@ def connection_totals(x: Tensor, h_res: Tensor, product: Tensor, real: Tensor) -
     return {"tokens": real.sum(), "sum_error_max": worst} | _summed(by_token, real)
 
 
+def state_totals(before: Tensor, after: Tensor, own: Totals, real: Tensor) -> Totals:
+    """For a connection of any form, from its state [T, n, dim] before and after, and its `own` metrics [T]."""
+    before, after = (x.to(compute_dtype(x.dtype)) for x in (before, after))
+    size = _rms(before).clamp(min=1e-30)
+    by_token = {"residual_rms": _rms(after), "growth": _rms(after) / size}
+    if before.shape == after.shape:
+        by_token["update_ratio"] = _rms(after - before) / size
+    if before.shape[1] > 1:
+        by_token["stream_similarity"] = stream_similarity(before)
+    return {"tokens": real.sum()} | _summed(by_token | own, real)
+
+
 def connection_metrics(totals: Totals) -> dict[str, Any]:
     whole = ("tokens", *MAXIMA)
     metrics = {key: (value if key in whole else value / totals["tokens"]).tolist() for key, value in totals.items()}
@@ -108,6 +120,10 @@ def expert_metrics(totals: Totals) -> dict[str, Any]:
                 f"{at}quant_zeroed": totals[f"{at}zeroed"] / totals[f"{at}values"],
             }
     return {key: value.tolist() for key, value in metrics.items()}
+
+
+def _rms(x: Tensor) -> Tensor:
+    return x.square().mean((1, 2)).sqrt()
 
 
 def _summed(by_token: dict[str, Tensor], real: Tensor) -> Totals:

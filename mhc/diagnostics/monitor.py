@@ -14,11 +14,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mhc import ops, private
+from mhc.backends.interface import compute_dtype
 from mhc.diagnostics import measures
 from mhc.diagnostics.health import Health
 from mhc.diagnostics.measures import Totals
 from mhc.errors import UsageError
-from mhc.nn import Experts, HyperConnection, HyperSequential, MoE, Router, Routing
+from mhc.models.residual import State, tensors_of
+from mhc.nn import Connection, Experts, HyperConnection, HyperSequential, MoE, Router, Routing
 from mhc.nn.dispatcher import Rows
 from mhc.nn.experts import sorted_rows
 from mhc.ops import checks
@@ -27,6 +29,11 @@ from mhc.ops.streams.read_write import ReadState
 from mhc.private import recomputing
 
 Layers = dict[tuple[str, str], Totals]  # keyed by "connections" or "experts", and the module's name
+
+
+def can_watch(model: nn.Module) -> bool:
+    """Whether a `HealthMonitor` would find anything to measure."""
+    return any(isinstance(m, Router) or (isinstance(m, Connection) and m.watched) for m in model.modules())
 
 
 class HealthMonitor:
@@ -42,7 +49,7 @@ class HealthMonitor:
 
     def __init__(self, model: nn.Module, *, tolerance: float = 0.05, group: "dist.ProcessGroup | None" = None) -> None:
         checks.number("tolerance", tolerance)
-        if not any(isinstance(module, HyperConnection | Router) for module in model.modules()):
+        if not can_watch(model):
             raise UsageError(f"this {type(model).__name__} has no HyperConnection, MoE or Router to watch")
         self.model, self.group = model, group
         self._warn_above = tolerance
@@ -97,6 +104,10 @@ class HealthMonitor:
                 yield module.register_observer(partial(self._on_read, name, module in stacked))
                 if module not in stacked:
                     yield module.register_forward_hook(self._on_written)
+            elif isinstance(module, Connection) and module.watched and isinstance(module.branch, nn.Module):
+                read: list[torch.Size] = []  # The branch's input tells which axes of the state are tokens.
+                yield module.branch.register_forward_pre_hook(partial(_note_shape, read))
+                yield module.register_forward_hook(partial(self._on_state, name, read))
             elif isinstance(module, MoE):
                 layers[module.router] = name, module.quant
                 if isinstance(module.experts, Experts) and module.experts.expert_quant != "none":
@@ -110,9 +121,9 @@ class HealthMonitor:
         self._written: Callable[[], Tensor | None] = lambda: None
         self._within_stack = False
 
-    def _on_written(self, module: nn.Module, inputs: Any, streams: Tensor) -> None:
+    def _on_written(self, module: nn.Module, inputs: Any, state: State) -> None:
         if not recomputing():
-            self._written, self._within_stack = weakref.ref(streams), False
+            self._written, self._within_stack = weakref.ref(tensors_of(state)[0]), False
 
     def _on_read(self, name: str, stacked: bool, connection: HyperConnection, state: ReadState) -> None:
         with _aside(state.x.device):
@@ -130,6 +141,21 @@ class HealthMonitor:
                 self._sinkhorns.add(name)
             real = self._real(name, state.x.shape[:-2], h_res.device)
             totals = measures.connection_totals(by_token(state.x, 2), h_res, self._product, real)
+            measures.add(self._layers.setdefault(("connections", name), {}), totals)
+
+    def _on_state(self, name: str, read: list[torch.Size], connection: Connection, inputs: Any, state: State) -> None:
+        if recomputing() or not read:
+            return
+        before, after, tokens, dim = tensors_of(inputs[0])[0], tensors_of(state)[0], read[0][:-1], read[0][-1]
+        if not tokens.numel():
+            return
+        with _aside(after.device):
+            own = connection.health(inputs[0])
+            for key, values in own.items():
+                checks.shape(f"{type(connection).__name__}.health's {key}", values, tokens, after)
+            before, after = (_as_streams(name, x, tokens, dim) for x in (before, after))
+            own = {key: values.flatten().to(compute_dtype(after.dtype)) for key, values in own.items()}
+            totals = measures.state_totals(before, after, own, self._real(name, tokens, after.device))
             measures.add(self._layers.setdefault(("connections", name), {}), totals)
 
     def _on_routing(self, name: str, quant: str, router: nn.Module, inputs: Any, routing: Routing) -> None:
@@ -186,8 +212,8 @@ class HealthMonitor:
         return pooled
 
     def _warn(self, health: Health) -> None:
-        errors = {name: layer["sum_error_max"] for name, layer in health.connections.items()}
-        if grown := [(e, name) for name, e in errors.items() if name in self._sinkhorns and e > self._warn_above]:
+        errors = {name: layer["sum_error_max"] for name, layer in health.connections.items() if name in self._sinkhorns}
+        if grown := [(error, name) for name, error in errors.items() if error > self._warn_above]:
             error, name = max(grown)
             self._warn_above = 2 * error
             warnings.warn(
@@ -197,6 +223,20 @@ class HealthMonitor:
                 RuntimeWarning,
                 stacklevel=3,
             )
+
+
+def _note_shape(shapes: list[torch.Size], branch: nn.Module, inputs: tuple[Any, ...]) -> None:
+    shapes[:] = [inputs[0].shape]
+
+
+def _as_streams(name: str, x: Tensor, tokens: torch.Size, dim: int) -> Tensor:
+    """[*tokens, ...] -> [T, n, dim]. A state of another width is one stream."""
+    if x.shape[: len(tokens)] != tokens:
+        raise UsageError(
+            f"the state of {name} is {list(x.shape)}, which does not start with its tokens {list(tokens)}: "
+            "put those axes first, or set watched = False on its class"
+        )
+    return x.reshape(tokens.numel(), *((-1, dim) if x.shape[-1] == dim else (1, -1)))
 
 
 @contextmanager

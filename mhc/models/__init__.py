@@ -1,7 +1,10 @@
-"""The reference language model, and sampling from it."""
+"""The reference language model, sampling from it, and what an attention or a residual form of your own needs."""
 
-from mhc.models.attention import KVCache
+from mhc.models.attention import Context, KVCache
+from mhc.models.config import TransformerConfig
+from mhc.models.costs import Sizes
 from mhc.models.generation import generate
+from mhc.models.residual import ResidualForm
 from mhc.models.transformer import Transformer
 
-__all__ = ["KVCache", "Transformer", "generate"]
+__all__ = ["Context", "KVCache", "ResidualForm", "Sizes", "Transformer", "TransformerConfig", "generate"]

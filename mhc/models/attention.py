@@ -1,7 +1,10 @@
-"""Causal self-attention with rotary positions.
+"""Causal self-attention with rotary positions, and the context that any attention is given.
 
 Shapes: x [B, T, dim]; q [B, heads, T, head_dim]; k, v [B, kv_heads, T, head_dim].
 """
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,20 +12,26 @@ from torch.nn import functional as F
 
 from mhc.backends.interface import compute_dtype, matmul_dtype
 from mhc.backends.portable.dense import rotate
+from mhc.errors import UsageError
+from mhc.models.costs import Sizes, matmul_flops
 from mhc.models.layers import Linear, RMSNorm
-from mhc.models.packing import Packing, attend
+from mhc.models.packing import Visibility, attend, check_documents, checked_mask, pack
 from mhc.ops.dense.fused import attention, attention_is_fused
 from mhc.ops.library import full_precision
 
 
 class KVCache:
-    """The keys and values of the tokens so far. Pass the same one to each call of a model."""
+    """What each attention keeps of the tokens so far. Pass the same one to each call of a model.
+
+    Attributes:
+        entries: Each attention's own entry, which may hold anything. `extend` looks after one that grows.
+    """
 
     def __init__(self) -> None:
         self.length = 0
         self.mask: Tensor | None = None  # [B, length], once a call has given one
         self.document_ids: Tensor | None = None
-        self._stored: dict[nn.Module, Tensor] = {}
+        self.entries: dict[nn.Module, Any] = {}
 
     def follow(self, ids: Tensor, mask: Tensor | None, document_ids: Tensor | None) -> tuple[Tensor | None, ...]:
         """Note the new tokens' mask and documents, and return those of all tokens.
@@ -43,14 +52,15 @@ class KVCache:
             self.document_ids = torch.cat([document_ids[:, :1].expand(-1, held), document_ids], 1)
         return self.mask, self.document_ids
 
-    def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Store a layer's new keys and values, and return all of them."""
-        new, end = torch.stack([k, v]), self.length + k.shape[2]
-        stored = self._stored.get(layer, new[..., :0, :])
-        if end > stored.shape[3]:  # Doubling keeps the copying linear in the length.
-            stored = self._stored[layer] = F.pad(stored, (0, 0, 0, 2 * end - stored.shape[3]))
-        stored[..., self.length : end, :] = new
-        return stored[0, :, :, :end], stored[1, :, :, :end]
+    def extend(self, layer: nn.Module, *new: Tensor) -> tuple[Tensor, ...]:
+        """Append tensors [..., T, width], such as keys and values, to a layer's entry. Returns those of all tokens."""
+        end = self.length + new[0].shape[-2]
+        stored = self.entries.get(layer) or [part[..., :0, :] for part in new]
+        if end > stored[0].shape[-2]:  # Doubling keeps the copying linear in the length.
+            stored = self.entries[layer] = [F.pad(part, (0, 0, 0, 2 * end - part.shape[-2])) for part in stored]
+        for whole, part in zip(stored, new, strict=True):
+            whole[..., self.length : end, :] = part
+        return tuple(whole[..., :end, :] for whole in stored)
 
 
 def rotations(start: int, length: int, head_dim: int, base: float, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,31 +71,101 @@ def rotations(start: int, length: int, head_dim: int, base: float, like: Tensor)
     return angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=-1)
 
 
+class Context(NamedTuple):
+    """What every branch is given beside its input. An attention of your own needs only the three methods."""
+
+    ids: Tensor
+    rotations: Mapping[int, tuple[Tensor, Tensor]]  # for each `rotary_dim`
+    cache: KVCache | None
+    mask: Tensor | None
+    visibility: Visibility
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """Turn each pair (x[i], x[i + rotary_dim / 2]) of x [B, heads, T, rotary_dim] by its token's position."""
+        if x.shape[-1] not in self.rotations:
+            raise UsageError(f"to rotate {x.shape[-1]} numbers, an attention sets self.rotary_dim = {x.shape[-1]}")
+        return rotate(x, *self.rotations[x.shape[-1]])
+
+    def remember(self, layer: nn.Module, *new: Tensor) -> tuple[Tensor, ...]:
+        """Tensors [..., T, width] of the new tokens -> those of all tokens, the cached ones first."""
+        return new if self.cache is None else self.cache.extend(layer, *new)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Causal attention within each document, scaled by q's width: [B, heads, T, v's width]."""
+        dtype = matmul_dtype(q.device, q.dtype)
+        with full_precision(q.device):
+            return attend(q.to(dtype), k.to(dtype), v.to(dtype), self.visibility).to(q.dtype)
+
+
+class Rotary(NamedTuple):
+    """The rotary positions of a model: their base, and each width that one of its attentions rotates."""
+
+    base: float
+    widths: tuple[int, ...]
+
+    @classmethod
+    def of(cls, base: float, rotary_dims: Iterable[int]) -> "Rotary":
+        widths = sorted(set(rotary_dims) - {0})
+        if odd := [width for width in widths if width % 2]:
+            raise UsageError(f"rotary_dim must be even, as numbers turn in pairs, not {odd[0]}")
+        return cls(base, tuple(widths))
+
+    def context(
+        self, ids: Tensor, like: Tensor, cache: KVCache | None, mask: Tensor | None, document_ids: Tensor | None
+    ) -> Context:
+        """The context of these ids, for streams with the dtype and device of `like`."""
+        mask = None if mask is None else checked_mask(mask, ids)
+        if document_ids is not None:
+            check_documents(document_ids, ids)
+        start, length = 0 if cache is None else cache.length, ids.shape[1]
+        real, documents = (mask, document_ids) if cache is None else cache.follow(ids, mask, document_ids)
+        if real is None and documents is None:
+            tables = {width: rotations(start, length, width, self.base, like) for width in self.widths}
+            return Context(ids, tables, cache, None, Visibility())
+        positions, packing = pack(real, documents, cached=start > 0)
+        tables, own = {}, positions[:, None, start:]
+        for width in self.widths:
+            cos, sin = rotations(0, start + length, width, self.base, like)
+            tables[width] = cos[own], sin[own]
+        return Context(ids, tables, cache, mask, Visibility(packing))
+
+
 class Attention(nn.Module):
     """Each of `kv_heads` keys and values serves a group of heads. `qk_norm` norms each head's q and k, as in Qwen3."""
 
     def __init__(self, dim: int, heads: int, kv_heads: int | None = None, qk_norm: bool = False) -> None:
         super().__init__()
+        if heads % (kv_heads or 1):
+            raise UsageError(f"kv_heads ({kv_heads}) must divide heads ({heads})")
+        if dim % (2 * heads):
+            raise UsageError(f"dim ({dim}) must be a multiple of 2 * heads ({heads}), for rotary positions")
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads or heads, dim // heads
+        self.rotary_dim = self.head_dim
         self.qkv = Linear(dim, (heads + 2 * self.kv_heads) * self.head_dim)
-        self.out = Linear(dim, dim)
+        self.out = Linear(heads * self.head_dim, dim)
         self.q_norm = RMSNorm(self.head_dim) if qk_norm else None
         self.k_norm = RMSNorm(self.head_dim) if qk_norm else None
 
-    def forward(
-        self, x: Tensor, rotation: tuple[Tensor, Tensor], cache: KVCache | None = None, packing: Packing | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, context: Context) -> Tensor:
         qkv, sizes = self.qkv(x).unflatten(-1, (-1, self.head_dim)), [self.heads, self.kv_heads, self.kv_heads]
         if self.q_norm is not None and self.k_norm is not None:
             q, k, v = qkv.split(sizes, 2)
             qkv = torch.cat([self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype), v], 2)
-        if cache is None and packing is None and attention_is_fused(qkv, self.kv_heads):
-            return self.out(attention(qkv, *rotation, self.heads).flatten(2))
-        q, k, v = qkv.split(sizes, 2)
-        q, k, v = rotate(q.transpose(1, 2), *rotation), rotate(k.transpose(1, 2), *rotation), v.transpose(1, 2)
-        if cache is not None:
-            k, v = cache.extend(self, k, v)
-        dtype = matmul_dtype(x.device, q.dtype)
-        with full_precision(x.device):
-            y = attend(q.to(dtype), k.to(dtype), v.to(dtype), packing)
-        return self.out(y.to(q.dtype).transpose(1, 2).flatten(2))
+        if context.cache is None and context.visibility.is_only() and attention_is_fused(qkv, self.kv_heads):
+            return self.out(attention(qkv, *context.rotations[self.rotary_dim], self.heads).flatten(2))
+        q, k, v = (part.transpose(1, 2) for part in qkv.split(sizes, 2))
+        k, v = context.remember(self, context.rotate(k), v)
+        return self.out(context.attend(context.rotate(q), k, v).transpose(1, 2).flatten(2))
+
+    def init_weights(self, std: float, output_std: float) -> None:
+        nn.init.normal_(self.qkv.weight, std=std)
+        nn.init.normal_(self.out.weight, std=output_std)
+
+    def flops_per_token(self, seq_len: int) -> float:
+        """The scores count in full, though half are masked, as in PaLM's MFU."""
+        return matmul_flops(self.parameters()) + 12 * self.heads * self.head_dim * seq_len
+
+    def saved_bytes(self, sizes: Sizes) -> float:
+        """Its input, q, k and v, and the heads' output; and all but the CPU's kernel keep q, k and v rotated too."""
+        qkv = self.qkv.out_features
+        return (sizes.dim + qkv * (1 if sizes.on_cpu else 2) + self.out.in_features) * sizes.matmul

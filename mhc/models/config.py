@@ -1,9 +1,15 @@
 """The reference model's options: the keywords of `Transformer`, and the trainer's `model.*` keys."""
 
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any
 
-from mhc.fields import ANY, FLAG, POSITIVE, Tag, integer, setting
+from mhc.fields import ANY, FLAG, POSITIVE, Tag, integer, parse, setting
+from mhc.nn import parts
+from mhc.ops import checks
+
+STREAM_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+PARTS = ("attention", "connection", "experts", "score", "select", "balancer")
 
 
 @dataclass
@@ -14,6 +20,7 @@ class TransformerConfig:
     dim: int = setting(128, integer(1), "The width of a stream.")
     layers: int = setting(2, integer(1), "Layers, each an attention and a feed-forward branch.")
     heads: int = setting(4, integer(1), "Attention heads.")
+    attention: Any = setting("gqa", ANY, "gqa, or your own {_target_: package.Name}.")
     kv_heads: int | None = setting(None, integer(1).or_null(), "Fewer than heads gives grouped-query attention.")
     qk_norm: bool = setting(False, FLAG, "An RMSNorm on each head's query and key.")
     tie_embeddings: bool = setting(False, FLAG, "The head uses the embedding's weight.")
@@ -55,3 +62,27 @@ class TransformerConfig:
 
     rope_base: float = setting(10_000.0, POSITIVE, "The base of the rotary frequencies.")
     init_std: float = setting(0.02, POSITIVE, "The standard deviation of the first weights.")
+
+    @classmethod
+    def of(cls, **keywords: Any) -> "TransformerConfig":
+        """From a `Transformer`'s keywords, after the checks that no layer makes."""
+        config = parse(cls, {name: _plain_number(value) for name, value in keywords.items()})
+        for name in ("hash_layers", "dense_layers"):
+            checks.integer(name, getattr(config, name), 0, config.layers)
+        if config.stream_dtype is not None:
+            dtype = str(config.stream_dtype).removeprefix("torch.")
+            config.stream_dtype = next((long for long, short in STREAM_DTYPES.items() if dtype == short), dtype)
+            checks.one_of("stream_dtype", config.stream_dtype, STREAM_DTYPES)
+        return config
+
+    def recorded(self) -> dict[str, Any]:
+        """As plain data, in which a part is a name or a dict."""
+        losses = [parts.recorded("losses", loss) for loss in parts.as_list(self.losses)]
+        return vars(self) | {name: parts.recorded(name, getattr(self, name)) for name in PARTS} | {"losses": losses}
+
+
+def _plain_number(value: Any) -> Any:
+    """NumPy's numbers as Python's."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        return value
+    return int(value) if isinstance(value, Integral) else float(value)

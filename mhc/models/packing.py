@@ -6,6 +6,7 @@ token has something to attend to, and no real token sees padding.
 Shapes: q [B, heads, T, head_dim]; k, v [B, kv_heads, L, head_dim], where L is T plus the cache's length.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,28 @@ class Packing(NamedTuple):
     order: Tensor | None = None  # what makes each segment contiguous; None if they are already
     bounds: Tensor | None = None  # int32 [segments + 1]: where each then starts, and the last ends
     lengths: Tensor | None = None  # [segments], on the host
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which earlier tokens a token sees. Each field is a limit, or None; with none, attention is plainly causal.
+
+    `mask` is the definition. A faster path names the limits that it knows, through `is_only`, so a new field turns
+    off every such path, the CPU's fused kernel included, until that path is taught it.
+    """
+
+    packing: Packing | None = None
+
+    def is_only(self, *limits: str) -> bool:
+        """Whether these are the limits that are set."""
+        return all((value is not None) == (name in limits) for name, value in vars(self).items())
+
+    def mask(self, new: int, length: int, device: torch.device) -> Tensor:
+        """[..., T, L]: True where one of the last T of L tokens sees a token."""
+        visible = torch.ones(new, length, dtype=torch.bool, device=device).tril(length - new)
+        if self.packing is not None:
+            visible = visible & (self.packing.segments[:, None, -new:, None] == self.packing.segments[:, None, None, :])
+        return visible
 
 
 def checked_mask(mask: Tensor, ids: Tensor) -> Tensor:
@@ -63,20 +86,20 @@ def pack(mask: Tensor | None, document_ids: Tensor | None, cached: bool) -> tupl
     return positions, Packing(segments, order, F.pad(lengths.cumsum(0), (1, 0)).int(), lengths.cpu())
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None) -> Tensor:
-    """The last T of L tokens attend to those up to themselves: [B, heads, T, head_dim]."""
-    new, length = q.shape[2], k.shape[2]
+def attend(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> Tensor:
+    """The last T of L tokens attend to those that they see: [B, heads, T, v's width]."""
+    new, length, packing = q.shape[2], k.shape[2], visibility.packing
     if q.device.type != "cpu" and k.shape[1] != q.shape[1]:  # Only some of their kernels take grouped heads.
         k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], 1) for part in (k, v))
-    if packing is None and new == length:
+    if v.shape[-1] < q.shape[-1]:  # The fused kernels want one width. Without them, backward keeps all the scores.
+        return attend(q, k, F.pad(v, (0, q.shape[-1] - v.shape[-1])), visibility)[..., : v.shape[-1]]
+    if visibility.is_only() and new == length:
         return _attention(q, k, v)
-    worth_a_loop = not torch.compiler.is_compiling() and length > LONGEST_MASKED
-    if packing is not None and packing.bounds is not None and (has_varlen_kernel(q) or worth_a_loop):
-        return _by_segment(q, k, v, packing)
-    visible = torch.ones(new, length, dtype=torch.bool, device=q.device).tril(length - new)
-    if packing is not None:
-        visible = visible & (packing.segments[:, None, -new:, None] == packing.segments[:, None, None, :])
-    return _attention(q, k, v, visible)
+    if visibility.is_only("packing") and packing is not None and packing.bounds is not None:
+        on_kernel = has_varlen_kernel(q) and v.shape[-1] == q.shape[-1]
+        if on_kernel or (not torch.compiler.is_compiling() and length > LONGEST_MASKED):
+            return _by_segment(q, k, v, packing, on_kernel)
+    return _attention(q, k, v, visibility.mask(new, length, q.device))
 
 
 def has_varlen_kernel(q: Tensor) -> bool:
@@ -90,7 +113,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -
     return F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, enable_gqa=grouped)
 
 
-def _by_segment(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
+def _by_segment(q: Tensor, k: Tensor, v: Tensor, packing: Packing, on_kernel: bool) -> Tensor:
     """With no mask: on the variable-length kernel, or else in one causal call for each segment."""
     (batch, _, length, _), (_, order, bounds, lengths) = q.shape, packing
     assert bounds is not None
@@ -98,7 +121,7 @@ def _by_segment(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
     q, k, v = (part.transpose(1, 2).flatten(0, 1) for part in (q, k, v))  # [B * T, heads, head_dim]
     if order is not None:
         q, k, v = (part.index_select(0, order) for part in (q, k, v))
-    if has_varlen_kernel(q):
+    if on_kernel:
         from torch.nn.attention.varlen import varlen_attn
 
         y = varlen_attn(q, k, v, bounds, bounds, length, length, window_size=(-1, 0))

@@ -18,6 +18,11 @@ from mhc.ops import checks
 from mhc.ops.streams.chain import Chain
 
 
+def recompute_interval(streams: int, connections: int) -> int:
+    """With `recompute`, the streams are kept once in this many connections, which needs the least memory."""
+    return max(1, round(math.sqrt(streams * connections / (streams + 2))))
+
+
 class HyperSequential(nn.Module):
     """Connections in a row, with `nn.Sequential`'s state-dict keys. Further call arguments go to every branch.
 
@@ -65,8 +70,7 @@ class HyperSequential(nn.Module):
         return (x, pre) if chain is None else (chain.streams(), chain.pre)
 
     def _keep_every(self, n: int) -> int:
-        replay = self.recompute and torch.is_grad_enabled()
-        return max(1, round(math.sqrt(n * len(self) / (n + 2)))) if replay else 1
+        return recompute_interval(n, len(self)) if self.recompute and torch.is_grad_enabled() else 1
 
     def extra_repr(self) -> str:
         return f"recompute={self.recompute}"

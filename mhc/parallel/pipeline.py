@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from mhc.errors import UsageError
 from mhc.models import KVCache, Transformer
 from mhc.ops import checks
+from mhc.ops.cross_entropy import IGNORE_INDEX
 from mhc.ops.moe import deferred
 from mhc.parallel import sharding
 from mhc.parallel.gradients import local_part
 from mhc.parallel.layout import SCHEDULES, Layout
 from mhc.parallel.mesh import Meshes, world_meshes
-from mhc.parallel.stages import Stage
+from mhc.parallel.stages import Stage, check_stageable
 
 
 def pipeline_model(
@@ -40,8 +41,7 @@ def pipeline_model(
     """
     checks.integer("stages", stages, 2)
     checks.integer("exchange_chunks", exchange_chunks)
-    if not isinstance(model, Transformer):
-        raise UsageError(f"only mhc.models.Transformer can be cut into stages, not a {type(model).__name__}")
+    check_stageable(model)
     sharding.check_model(model, experts, quantize_all, shard)
     layout = Layout(dist.get_world_size(), stages, shard, experts, schedule, stages_per_rank)
     layout.check(layers=model.config["layers"], num_experts=model.config["num_experts"])
@@ -55,7 +55,7 @@ def pipeline_model(
     return Pipeline(own, meshes, layout)
 
 
-class Pipeline(Transformer):
+class Pipeline(nn.Module):
     """One rank's stages, with its weights under the names that they have in the whole model.
 
     The ranks of a pipeline call each method together, on the same batch. `forward_backward` trains; a call, `loss`
@@ -63,14 +63,19 @@ class Pipeline(Transformer):
 
     Attributes:
         data_rank: Which of the `data_ranks` pipelines this is. Each takes different data.
+        config: The whole model's.
     """
 
+    takes_kv_cache = True
+
     def __init__(self, stages: Sequence[Stage], meshes: Meshes, layout: Layout) -> None:
-        nn.Module.__init__(self)
+        super().__init__()
         assert meshes.stages is not None
         self.stages, self.layout, self.group = tuple(stages), layout, meshes.stages
         self.config, self.data_rank, self.data_ranks = stages[0].config, meshes.group.rank(), layout.data_ranks
+        self._data_group = meshes.group
         self._schedules: dict[tuple[int, ...], Any] = {}
+        self._per_target = torch.ones(())  # What one target weighs in the step that is running.
         for stage in stages:
             for name, part in stage.named_children():
                 if name == "sublayers":
@@ -104,15 +109,24 @@ class Pipeline(Transformer):
     def forward_backward(
         self, ids: Tensor, targets: Tensor, micro_batches: int, *, document_ids: Tensor | None = None
     ) -> Tensor:
-        """Compute the gradient of the micro-batches' mean loss, routers' included. Call it once per optimiser step.
+        """Compute the gradient of the whole batch's loss, routers' included. All ranks call it once per optimiser step.
 
-        Returns [2] on every rank: this pipeline's cross-entropy, and its router losses.
+        The cross-entropy is a sum over the targets of all pipelines, divided by their count; -100 is no target.
+        The router losses are a mean over micro-batches and pipelines.
+
+        Returns [2] on every rank: this pipeline's cross-entropy, and its router losses. Their means over the
+        pipelines are the whole batch's.
         """
         self.layout.check_micro_batches(len(ids), micro_batches)
         if any(weight.grad is not None for weight in self.tied_weights):
             raise UsageError("a tied embedding's gradient cannot accumulate over calls: call zero_grad, or pass it all")
         schedule = self._schedule(micro_batches, len(ids) // micro_batches, ids.shape[1], ids.device)
         inputs = {"ids": ids, "targets": targets} | ({} if document_ids is None else {"document_ids": document_ids})
+        counts = (targets != IGNORE_INDEX).reshape(micro_batches, -1).sum(1)
+        if self.stages[-1].last:
+            dist.all_reduce(total := counts.sum(), group=self._data_group)
+            # The pipelines' gradients will be averaged.
+            self._per_target = self.data_ranks / total.clamp(min=1).to(self.stages[0].loss_dtype)
         self._follow_autocast(ids.device)
         reducers = [stage.gradient_reducer for stage in self.stages]
         with ExitStack() as stack:
@@ -129,7 +143,8 @@ class Pipeline(Transformer):
         if losses is None:
             losses = torch.empty(2, dtype=self.stages[0].loss_dtype, device=ids.device)
         else:
-            losses = losses.detach().view(-1, 2).mean(0)
+            means, routers = losses.detach().view(-1, 2).T
+            losses = torch.stack([(means * counts).sum() * self._per_target, routers.mean()])
         dist.broadcast(losses, group=self.group, group_src=self.group.size() - 1)
         return losses
 
@@ -155,7 +170,8 @@ class Pipeline(Transformer):
                 )
                 carried = (carried.contiguous(),) if own[index].last else carried
             elif index < self.layout.stage_count - 1:
-                carried = any_stage.carried(*ids.shape, ids.device)  # type: ignore[call-arg]
+                like = any_stage.carried(len(ids), ids.shape[1], index + 1)
+                carried = tuple(torch.empty_like(tensor, device=ids.device) for tensor in like)
             else:
                 shape = (*ids.shape, self.config["vocab_size"]) if targets is None else (2,)
                 carried = (torch.empty(shape, dtype=any_stage.loss_dtype, device=ids.device),)
@@ -164,6 +180,12 @@ class Pipeline(Transformer):
         if cache is not None:
             cache.length += ids.shape[1]
         return carried[0] if targets is None else carried[0][0]
+
+    def loss(
+        self, ids: Tensor, targets: Tensor, *, mask: Tensor | None = None, document_ids: Tensor | None = None
+    ) -> Tensor:
+        """The mean cross-entropy of this pipeline's batch, as `Transformer.loss` gives it."""
+        return self(ids, mask=mask, document_ids=document_ids, targets=targets)
 
     def _follow_autocast(self, device: torch.device) -> None:
         for stage in self.stages:
@@ -176,16 +198,23 @@ class Pipeline(Transformer):
         key = (micro_batches, batch, length)
         if key not in self._schedules:
             dist.all_reduce(torch.zeros(1, device=device), group=self.group)  # NCCL needs all ranks in its first call.
-            carried = tuple(tensor.requires_grad_() for tensor in self.stages[0].carried(batch, length, "meta"))
-            ids, losses = torch.empty(batch, length, dtype=torch.int64, device="meta"), carried[1].new_empty(2)
+            ids = torch.empty(batch, length, dtype=torch.int64, device="meta")
+            losses = ids.new_empty(2, dtype=self.stages[0].loss_dtype, requires_grad=True)
+
+            def carried(receiver: int) -> tuple[Tensor, ...]:
+                return tuple(tensor.requires_grad_() for tensor in self.stages[0].carried(batch, length, receiver))
+
+            def weighted(losses: Tensor, targets: Tensor) -> Tensor:
+                return losses[0] * ((targets != IGNORE_INDEX).sum() * self._per_target) + losses[1] / micro_batches
+
             stages = [
                 pipelining.PipelineStage(
                     stage,
                     stage.index,
                     self.layout.stage_count,
                     device,
-                    (ids,) if stage.first else carried,
-                    (losses.requires_grad_(),) if stage.last else carried,
+                    (ids,) if stage.first else carried(stage.index),
+                    (losses,) if stage.last else carried(stage.index + 1),
                     group=self.group,
                     # torch would split a backward by running each fused op's twice, token exchange and all.
                     dw_builder=deferred.take if self.layout.schedule == "zero-bubble" else None,
@@ -196,7 +225,7 @@ class Pipeline(Transformer):
             self._schedules[key] = getattr(pipelining, f"Schedule{SCHEDULES[self.layout.schedule]}")(
                 stages[0] if self.layout.schedule == "1f1b" else stages,
                 micro_batches,
-                loss_fn=lambda losses, _: losses.sum() / micro_batches,
+                loss_fn=weighted,
                 scale_grads=False,
             )
         return self._schedules[key]

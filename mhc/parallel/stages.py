@@ -1,6 +1,6 @@
 """Cutting a `Transformer` into pipeline stages.
 
-Shapes: B sequences of T tokens in a micro-batch, with n streams of width `dim`.
+Shapes: B sequences of T tokens in a micro-batch.
 """
 
 from typing import Any
@@ -8,34 +8,49 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mhc.errors import UsageError
 from mhc.models import KVCache, Transformer
+from mhc.models.ends import logits_or_loss, look_up
+from mhc.models.residual import tensors_of
 from mhc.nn import aux_loss
 from mhc.parallel.gradients import Reducer
 
+PARTS = ("embedding", "sublayers", "reduce", "norm", "head")
+STEPS = ("forward", "loss", "embed", "context", "predict")
 
-class Stage(Transformer):
+
+def check_stageable(model: nn.Module) -> None:
+    """Stages run the model's parts and not its methods, so they would leave out what a subclass adds."""
+    kind = type(model)
+    if not isinstance(model, Transformer):
+        raise UsageError(f"only mhc.models.Transformer can be cut into stages, not a {kind.__name__}")
+    added = [name for name in STEPS if getattr(kind, name) is not getattr(Transformer, name)]
+    added += [name for name, _ in model.named_parameters() if name.partition(".")[0] not in PARTS]
+    if added:
+        raise UsageError(
+            f"pipeline stages would leave out {kind.__name__}.{added[0]}: "
+            "give your change as attention=, connection= or experts=, or use one stage"
+        )
+
+
+class Stage(nn.Module):
     """The `index`-th of `count` equal runs of `whole`'s layers, which it shares with `whole`.
 
-    A stage hands the next one the streams [B, T, n, dim], the router losses so far [1] and, for single-pass mHC,
-    the `pre` [B, T, n] with which the next sublayer reads.
+    A stage hands the next one the router losses so far [1], and the tensors of the residual form's state.
     """
 
-    sublayers: Any
     gradient_reducer: Reducer  # once it is sharded
 
     def __init__(self, whole: Transformer, index: int, count: int) -> None:
-        nn.Module.__init__(self)  # Transformer's own would make new layers.
-        self.config, self.index, self.first, self.last = whole.config, index, index == 0, index == count - 1
+        super().__init__()
+        self.config, self.form, self.rotary = whole.config, whole.form, whole.rotary
+        self.index, self.first, self.last = index, index == 0, index == count - 1
         self.autocast: torch.dtype | None = None  # A schedule runs backward too, which must not be autocast.
         size = len(whole.sublayers) // count
         self.positions = range(index * size, (index + 1) * size)
         if self.first or (self.last and whole.config["tie_embeddings"]):
             self.embedding = whole.embedding
-        stack = whole.sublayers
-        held: list[Any] = [stack[position] for position in self.positions]
-        self.sublayers = (
-            type(stack)(held) if isinstance(stack, nn.ModuleList) else type(stack)(*held, recompute=stack.recompute)
-        )
+        self.sublayers: Any = self.form.stack([whole.sublayers[position] for position in self.positions])
         if self.last:
             self.reduce, self.norm, self.head = whole.reduce, whole.norm, whole.head
         streams = whole.config["stream_dtype"]
@@ -43,19 +58,13 @@ class Stage(Transformer):
         self.loss_dtype = torch.promote_types(self.stream_dtype, torch.float32)
         self.train(whole.training)
 
-    def carried(self, batch: int, length: int, device: torch.device | str) -> tuple[Tensor, ...]:
-        """Empty tensors like those that pass between two stages."""
-        config = self.config
-        streams = () if config["connection"] == "residual" else (config["streams"],)
-        x = torch.empty(batch, length, *streams, config["dim"], dtype=self.stream_dtype, device=device)
-        pre = [x.new_empty(batch, length, *streams, dtype=self.loss_dtype)] if self.single_pass else []
-        return x, x.new_empty(1, dtype=self.loss_dtype), *pre
+    def carried(self, batch: int, length: int, receiver: int) -> tuple[Tensor, ...]:
+        """Meta tensors like those that stage number `receiver` is handed."""
+        x = torch.empty(batch, length, self.config["dim"], dtype=self.stream_dtype, device="meta")
+        state = tensors_of(self.form.carried(x, receiver * len(self.positions)))
+        return x.new_empty(1, dtype=self.loss_dtype), *(part.new_empty(part.shape) for part in state)
 
-    @property
-    def single_pass(self) -> bool:
-        return self.config["single_pass"]
-
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         *arrived: Tensor,
         ids: Tensor,
@@ -69,14 +78,26 @@ class Stage(Transformer):
         The last one gives the logits or, with `targets`, [2]: their mean cross-entropy and the router losses.
         """
         with torch.autocast(ids.device.type, self.autocast, enabled=self.autocast is not None):
-            x, routers, *pre = (self.embed(ids, mask), 0) if self.first else arrived
-            context = self.context(ids, x, cache, mask=mask, document_ids=document_ids)
-            if self.single_pass:
-                x, *pre = self.sublayers.carry(x, pre[0] if pre else None, context)
+            if self.first:
+                routers, state = 0, self.form.expand(look_up(self.embedding, ids, mask, self.config["stream_dtype"]))
             else:
-                x = self.sublayers(x, context)
-            routers = routers + aux_loss(self.sublayers).to(self.loss_dtype).view(1)
+                routers, state = arrived[0], arrived[1] if len(arrived) == 2 else arrived[1:]  # type: ignore[assignment]
+            context = self.rotary.context(ids, tensors_of(state)[0], cache, mask, document_ids)
+            state = self.form.forward(self.sublayers, state, context)
+            losses = routers + aux_loss(self.sublayers).to(ids.device, self.loss_dtype).view(1)
             if not self.last:
-                return x.contiguous(), routers, *(part.contiguous() for part in pre)
-            result = self.predict(self.sublayers.collapse(x, *pre) if pre else x, targets, mask).to(self.loss_dtype)
-            return result if targets is None else torch.cat([result.view(1), routers])
+                return self._checked((losses, *(part.contiguous() for part in tensors_of(state))), ids)
+            h = self.norm(self.form.collapse(state, self.reduce))
+            result = logits_or_loss(self.head, h, targets, mask).to(self.loss_dtype)
+            return result if targets is None else torch.cat([result.view(1), losses])
+
+    def _checked(self, sent: tuple[Tensor, ...], ids: Tensor) -> tuple[Tensor, ...]:
+        """The receiver has made room for what `carried` says, and would misread anything else."""
+        expected = self.carried(len(ids), ids.shape[1], self.index + 1)
+        real, said = ([(list(part.shape), part.dtype) for part in each[1:]] for each in (sent, expected))
+        if real != said:
+            raise UsageError(
+                f"the state that enters connection {self.positions.stop} is {real}, but "
+                f"{type(self.form).__name__}.carried gives {said}: override that, or keep the state's shape and dtype"
+            )
+        return sent

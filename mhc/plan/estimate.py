@@ -1,15 +1,17 @@
-"""What one rank holds and sends in a step of the reference Transformer. This is arithmetic on shapes."""
+"""What one rank holds and sends in a step of the reference Transformer. The branches and the residual form say what
+they keep for a token, and this adds what the layout makes of it.
+"""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from mhc.config import Config
-from mhc.models import Transformer
-from mhc.models.sublayers import AttentionBranch, DenseBranch, MoEBranch
+from mhc.models import Sizes, Transformer
+from mhc.models.branches import Branch
+from mhc.nn import MoE
 from mhc.parallel.layout import Layout
 from mhc.parallel.mesh import expert_shards
 from mhc.parallel.stages import Stage
@@ -35,16 +37,18 @@ class RankEstimate:
     position: int
 
     def __post_init__(self) -> None:
-        layout, data, self.shape = self.layout, self.config.data, self.model.config
+        layout, data = self.layout, self.config.data
         self.stored, self.narrow = WIDTHS[self.precision]
         self.stages = [
             Stage(self.model, i, layout.stage_count) for i in range(self.position, layout.stage_count, layout.stages)
         ]
-        self.stream = self.stages[0].stream_dtype.itemsize if self.shape["stream_dtype"] else self.stored
+        stream = self.stages[0].stream_dtype.itemsize if self.model.config["stream_dtype"] else self.stored
+        on_cpu = self.config.trainer.accelerator == "cpu"
+        self.sizes = Sizes(self.model.config["dim"], data.seq_len, self.stored, self.narrow, stream, on_cpu)
         size = layout.micro_batch_size(data.batch_size, data.micro_batch_size)
         self.micro_batches, self.tokens = data.batch_size // layout.data_ranks // size, size * data.seq_len
-        self.branches: list[Any] = [sublayer.branch for stage in self.stages for sublayer in stage.sublayers]
-        self.layers = [branch.moe for branch in self.branches if isinstance(branch, MoEBranch)]
+        self.branches: list[Branch] = [sublayer.branch for stage in self.stages for sublayer in stage.sublayers]
+        self.layers = [layer for branch in self.branches for layer in _moe_layers(branch)]
         self.further = expert_shards(layout.shard_ranks, layout.experts) if layout.experts > 1 else 1
 
     def memory(self) -> dict[str, float]:
@@ -52,23 +56,20 @@ class RankEstimate:
         by_muon = set(hidden_matrices(self.model)) if self.config.optim.name == "muon" else set()
         own = sum(self._held.values())
         states = sum(count * (1 if weight in by_muon else 2) for weight, count in self._held.items())
+        buffered = sum(self._carried_bytes(max(stage.index, 1)) for stage in self.stages)
         return {
             "weights": own * self.stored,
             "gradients": own * self.stored,
             "optimiser": states * self.stored,
             "FSDP's copies": self._fsdp_copies(),
             "activations": self._in_flight() * sum(map(self.saved_bytes, self.stages)) / len(self.stages),
-            "stage buffers": 2 * self._stage_bytes(),
+            "stage buffers": 2 * buffered * self._sent_tokens,
             "workspace": self._workspace(),
         }
 
     def wire(self) -> dict[str, float]:
         """Bytes sent in a step, with ring collectives."""
-        layout, shape = self.layout, self.shape
-        codes, plain = shape["dim"] + 4, shape["dim"] * self.narrow
-        quantized = 0 if shape["quant"] == "none" else 4 if self.config.parallel.quantize_all else 1
-        row = quantized * codes + (4 - quantized) * plain + 9 * shape["top_k"]  # with ids, weights and their gradients
-        rows = self.tokens * self.micro_batches * self._reached * (1 - 1 / layout.experts)
+        layout = self.layout
         gathered = reduced = 0.0
         for count, shards, is_root in self._units:
             times = 1 if layout.stages > 1 else self.micro_batches * (1 if is_root else 2)
@@ -77,48 +78,45 @@ class RankEstimate:
         for weight, count in self._held.items():
             replicas = layout.data_ranks * count / weight.numel()
             reduced += 2 * count * (1 - 1 / replicas) * self.stored
+        # A stage sends its state on, and the gradient of the one that it received back.
+        boundaries = [s.index + 1 for s in self.stages if not s.last] + [s.index for s in self.stages if not s.first]
         return {
-            "token exchange": len(self.layers) * rows * row,
+            "token exchange": self.tokens * self.micro_batches * sum(map(self._exchanged_bytes, self.layers)),
             "weights": gathered,
             "gradients": reduced,
-            "between stages": sum(2 - s.first - s.last for s in self.stages) * self._stage_bytes() / len(self.stages),
+            "between stages": self._sent_tokens * sum(map(self._carried_bytes, boundaries)),
         }
 
     def saved_bytes(self, stage: Stage) -> float:
         """What one micro-batch's forward through `stage` keeps for backward."""
-        shape, dim, count = self.shape, self.shape["dim"], len(stage.sublayers)
-        n = 0 if shape["connection"] == "residual" else shape["streams"]
-        streams = count * n * dim * self.stream
-        if shape["recompute"] and n:  # One in each run of sublayers is kept, and backward replays one run at a time.
-            run = max(1, round(math.sqrt(n * count / (n + 2))))
-            streams = (math.ceil(count / run) + run - 1) * n * dim * self.stream
-        # Each sublayer's coefficients, its output, and its norm's input.
-        per_token = streams + count * ((n > 0) * (12 * n * (n + 2) + dim * self.narrow) + dim * self.stored)
-        inside = [self._branch_bytes(sublayer.branch) for sublayer in stage.sublayers]
-        head = (n + 3) * dim * self.stored if stage.last else 0
-        return self.tokens * (per_token + head) + (max(inside) if self.config.checkpoint_blocks else sum(inside))
+        form, sizes, connections = stage.form, self.sizes, list(stage.sublayers)
+        vector = sizes.dim * sizes.weight
+        per_token = form.saved_bytes(connections, sizes) + len(connections) * vector  # with each branch's input
+        if stage.last:  # The last norm's input and output, and the gradient that the loss works out in forward.
+            per_token += form.collapse_bytes(sizes) + 3 * vector
+        inside = [self._branch_bytes(connection.branch) for connection in connections]
+        return self.tokens * per_token + (max(inside) if self.config.checkpoint_blocks else sum(inside))
 
-    def _branch_bytes(self, branch: nn.Module) -> float:
-        shape, dim = self.shape, self.shape["dim"]
-        if isinstance(branch, AttentionBranch):
-            keys = dim * (shape["kv_heads"] or shape["heads"]) // shape["heads"]
-            rotated = 0 if self.config.trainer.accelerator == "cpu" else dim + 2 * keys  # Its kernel keeps none.
-            per_token = (3 * dim + 2 * keys + rotated) * self.narrow
-        elif isinstance(branch, DenseBranch):
-            per_token = (dim + 3 * branch.mlp.hidden_dim) * self.narrow
-        else:
-            hidden = (2 * shape["top_k"] + 3 * shape["shared_experts"]) * shape["hidden_dim"]
-            arrived = self._reached * dim * (self.narrow if shape["quant"] == "none" else 1)
-            per_token = (dim + hidden) * self.narrow + 12 * shape["num_experts"] + arrived * (self.layout.experts > 1)
+    def _branch_bytes(self, branch: Branch) -> float:
+        per_token, layers = branch.saved_bytes(self.sizes), _moe_layers(branch)
+        for layer in layers if self.layout.experts > 1 else ():  # The rows that arrive from other ranks.
+            per_token += self._reached(layer) * layer.dim * (self.narrow if layer.quant == "none" else 1)
         casts = 0.0
         if self.narrow != self.stored:  # Autocast's copies of the weights that were not gathered narrow.
-            uncopied = self.config.trainer.accelerator == "cpu" or shape["expert_quant"] != "none"
-            matrices = [w for w in branch.parameters() if w.ndim == 2 or (w.ndim > 2 and not uncopied)]  # or experts
+            uncopied = self.sizes.on_cpu or self.model.config["expert_quant"] != "none"
+            experts = {weight for layer in layers for weight in layer.experts.parameters()}
+            matrices = [w for w in branch.parameters() if w.ndim >= 2 and not (uncopied and w in experts)]
             if self.layout.shard_ranks == 1:
                 casts = sum(self._held[weight] for weight in matrices)
             elif self.further == 1:
                 casts = sum(self._held[weight] for weight in matrices if weight in self._split)
         return self.tokens * per_token + casts * self.narrow
+
+    def _exchanged_bytes(self, layer: MoE) -> float:
+        """For one token: out and back, in forward and in backward, with its ids, weights and their gradients."""
+        quantized = 0 if layer.quant == "none" else 4 if self.config.parallel.quantize_all else 1
+        row = quantized * (layer.dim + 4) + (4 - quantized) * layer.dim * self.narrow + 9 * layer.router.top_k
+        return row * self._reached(layer) * (1 - 1 / self.layout.experts)
 
     @cached_property
     def _split(self) -> set[Tensor]:
@@ -160,12 +158,11 @@ class RankEstimate:
 
     def _workspace(self) -> float:
         """One layer's backward: its rows, the streams' gradients, and its weights' gradient before it is added."""
-        shape = self.shape
-        rows = shape["top_k"] * (2 * shape["dim"] + 4 * shape["hidden_dim"]) * self.narrow
+        rows = max(branch.workspace_bytes(self.sizes) for branch in self.branches)
+        state = 3 * max(self._carried_bytes(stage.index + 1) for stage in self.stages)
         experts = max((sum(w.numel() for w in layer.experts.parameters()) for layer in self.layers), default=0)
-        head = self.stages[-1].last * shape["vocab_size"] * shape["dim"] * (self.stored + self.narrow)
-        streams = 3 * shape["streams"] * shape["dim"] * self.stream
-        return max(self.tokens * (rows + streams) + experts / self.layout.experts * self.stored, head)
+        head = self.stages[-1].last * self.model.head.weight.numel() * (self.stored + self.narrow)
+        return max(self.tokens * (rows + state) + experts / self.layout.experts * self.stored, head)
 
     def _in_flight(self) -> int:
         """How many forward passes through one of this rank's stages may be waiting for their backward."""
@@ -173,11 +170,22 @@ class RankEstimate:
         warm_up = {"1f1b": later, "interleaved": 2 * later, "zero-bubble": ranks - 1}[self.layout.schedule]
         return min((local - 1) * ranks + warm_up + 1, local * self.micro_batches)
 
-    def _stage_bytes(self) -> float:
-        """The streams of all micro-batches, once for each of this rank's stages."""
-        width = self.shape["dim"] * (1 if self.shape["connection"] == "residual" else self.shape["streams"])
-        return (self.layout.stages > 1) * len(self.stages) * self.micro_batches * self.tokens * width * self.stream
+    def _carried_bytes(self, receiver: int) -> float:
+        """One token's part of the state that enters this stage."""
+        stage, length = self.stages[0], self.sizes.seq_len
+        state = stage.carried(1, length, receiver)[1:]
+        # On the meta device the model is in fp32, whatever the run's precision.
+        widths = [self.sizes.stream, *(part.element_size() for part in state[1:])]
+        return sum(part.numel() * width for part, width in zip(state, widths, strict=True)) / length
 
     @property
-    def _reached(self) -> float:
-        return ranks_reached(self.layout.experts, self.shape["num_experts"], self.shape["top_k"])
+    def _sent_tokens(self) -> int:
+        """The tokens that cross each boundary between stages in a step."""
+        return (self.layout.stages > 1) * self.micro_batches * self.tokens
+
+    def _reached(self, layer: MoE) -> float:
+        return ranks_reached(self.layout.experts, layer.router.num_experts, layer.router.top_k)
+
+
+def _moe_layers(branch: Branch) -> list[MoE]:
+    return [module for module in branch.modules() if isinstance(module, MoE)]

@@ -3,18 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
+from mhc import adapters
 from mhc.config import Config
 from mhc.config.schema import TrainerConfig
 from mhc.errors import UsageError
 from mhc.formats.load import find_tokenizer
-from mhc.nn import MoE
+from mhc.models.branches import MoEBranch
 from mhc.parallel.layout import Layout
 from mhc.parallel.sharding import check_layers
 from mhc.plan.estimate import RankEstimate
-from mhc.training.flops import active_parameters, flops_per_token
 from mhc.training.hardware import choose_hardware, planned_precision
-from mhc.training.layout import check_layout, model_kind
-from mhc.training.models import describe_model, outline
+from mhc.training.layout import check_layout
 
 
 @dataclass
@@ -76,29 +75,29 @@ class Plan:
 
 def make_plan(config: Config) -> Plan:
     """Check the settings as `train` would, and work the run out on the meta device."""
-    if model_kind(config) != "reference":
+    if not adapters.adapter_class(config.model).has_stages:
         raise UsageError("mhc plan knows only the reference Transformer's activations: choose one of its presets")
     ranks = _ranks(config.trainer)
     precision = planned_precision(config.trainer, ranks)
     vocab_size = config.model.get("vocab_size") or find_tokenizer(str(config.data.tokenizer)).vocab_size
-    model: Any = outline(describe_model(config, vocab_size))
+    adapter = adapters.describe(config.model, vocab_size)
+    model: Any = adapter.build_meta()
     layout = check_layout(config, model.config["num_experts"], ranks)
     if ranks > 1:
         check_layers(model, layout.experts, config.parallel.quantize_all, layout.shard, layout.data_ranks)
     estimates = [RankEstimate(model, config, layout, precision, position) for position in range(layout.stages)]
     tokens = config.data.batch_size * config.data.seq_len
-    flops, micro_batches = flops_per_token(model, config.data.seq_len), estimates[0].micro_batches
+    flops, micro_batches = model.flops_per_token(config.data.seq_len), estimates[0].micro_batches
 
     # In units of a stage's forward, of which backward takes two. Zero-bubble fills in with weight gradients.
-    layers = [layer for layer in model.modules() if isinstance(layer, MoE) and not layer.own_experts]
-    routed = sum(3 * layer.router.top_k * layer.dim * layer.experts.hidden_dim for layer in layers)
-    put_off = 6 * routed / flops if layout.schedule == "zero-bubble" else 0
+    ours = [branch for branch in model.modules() if isinstance(branch, MoEBranch) and not branch.moe.own_experts]
+    put_off = sum(branch.routed_flops() for branch in ours) / flops if layout.schedule == "zero-bubble" else 0
     idle = (layout.stages - 1) * (3 - 2 * put_off)
     return Plan(
         layout,
         precision,
         sum(weight.numel() for weight in model.parameters()),
-        active_parameters(model),
+        adapter.active_parameters(model),
         tokens,
         micro_batches,
         flops * tokens,

@@ -1,0 +1,55 @@
+"""What the ranks of test_pipeline.py run. Without a process group, these give one process's answer."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+
+import mhc
+from mhc import parallel
+from mhc.diagnostics import HealthMonitor
+from mhc.models import Transformer, generate
+from tests.models import forms, guide
+
+MODELS = {
+    "mhc": {},
+    "plain": {"connection": "residual"},
+    "single pass": {"single_pass": True, "tie_embeddings": True},
+    "mla": {"attention": guide.MLA},
+    "gated": {"connection": guide.GATED},
+    "growing": {"connection": forms.Growing},
+}
+IDS = torch.randint(31, (8, 8), generator=torch.Generator().manual_seed(0))
+DOCUMENTS = (IDS[:, :-1] % 4 == 0).cumsum(1)
+# One micro-batch has no target, and of two pipelines the first has a sixth as many as the second.
+TARGETS = IDS[:, 1:].masked_fill(torch.arange(7) >= torch.tensor([0, 0, 1, 3, 7, 5, 7, 6])[:, None], -100)
+
+
+def step(name, guide_folder, schedule="1f1b"):
+    sys.path.append(guide_folder)
+    __import__("ideas")  # It draws random numbers.
+    sys.path.pop()
+    torch.manual_seed(0)
+    sizes = {"num_experts": 4, "hidden_dim": 8, "quant": "none", "init_std": 0.2, "streams": 2, "sinkhorn_iters": 5}
+    model = Transformer(31, 16, 4, 2, losses=[{"name": "balance", "weight": 0.1}], **sizes | MODELS[name])
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    batch = IDS[:, :-1], TARGETS, DOCUMENTS
+    if dist.is_initialized():
+        model = parallel.pipeline_model(model, 2, schedule=schedule)
+        batch = [part.chunk(model.data_ranks)[model.data_rank] for part in batch]
+    monitor = HealthMonitor(model)
+    with monitor.watch():
+        if dist.is_initialized():
+            losses = model.forward_backward(*batch[:2], len(batch[0]) // 2, document_ids=batch[2])
+        else:
+            logits = model(batch[0], document_ids=DOCUMENTS).flatten(0, 1)
+            losses = torch.stack([torch.nn.functional.cross_entropy(logits, TARGETS.flatten()), mhc.aux_loss(model)])
+            losses.sum().backward()
+    gradients = {name: weight.grad for name, weight in model.named_parameters()}
+    return {
+        "losses": losses.detach(),
+        "gradients": {name: getattr(grad, "full_tensor", grad.detach)() for name, grad in gradients.items()},
+        "health": monitor.read().connections,
+        "sample": generate(model, IDS[:2], 3, temperature=0),
+    }
