@@ -2,11 +2,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+PYTEST_OPTIONS := --quiet --numprocesses 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_OPTIONS)
 # Packages are compiled when first imported. Without that cache, each process takes over twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-slow lint bench docs
+# The ends of the range of torch that pyproject.toml allows. Each takes several GB, so CI leaves them out.
+TORCH_VERSIONS ?= 2.11.0 2.16.0
+
+.PHONY: train test test-slow test-torch lint bench docs
 
 train: .venv/installed
 	$(BIN)/python train.py $(ARGS)
@@ -17,6 +21,11 @@ test: lint
 test-slow: .venv/installed-dev
 	$(INSTALL) lm-eval
 	$(PYTEST) -m slow $(ARGS)
+
+test-torch: $(TORCH_VERSIONS:%=.venv-torch-%/installed)
+	set -e; for version in $(TORCH_VERSIONS); do \
+		OMP_NUM_THREADS=1 .venv-torch-$$version/bin/pytest $(PYTEST_OPTIONS) $(ARGS); \
+	done
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -42,3 +51,11 @@ docs: .venv/installed-dev
 .venv/installed-dev: .venv/installed-torch pyproject.toml
 	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/installed
+
+# The interpreter of Triton 3.6, which torch 2.11 brings, needs NumPy before 2.4.
+.venv-torch-%/installed: constraints.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	grep -Ev '^(torch|numpy)==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint $(@D)/constraints.txt \
+		torch==$* 'numpy<2.4' --editable '.[dev]'
+	touch $@

@@ -10,6 +10,7 @@ from peers import V4Connection, qwen3_moe, qwen3_moe_model, randomised
 from torch import Tensor, nn
 
 import mhc
+from mhc.backends.cpu import memory
 from mhc.ops.moe.steps import multiplier
 
 STREAMS = 4
@@ -157,24 +158,18 @@ def moe(bench: Bench) -> Iterator[Figure]:
 
 
 def quantized(bench: Bench) -> Iterator[Figure]:
-    """The weights' codes are kept between micro-batches, so one arm changes the weights before every pass."""
+    """Ours quantises the weights in every pass, as when they change. Under accumulation later passes need not."""
     x, layers = bench.randn(1, bench.tokens, 512), {}
-    for name, quant in [("ours", "int8"), ("new weights each pass", "int8"), ("unquantised", "none")]:
+    for name, quant in [("ours", "int8"), ("within cached_weights", "int8"), ("unquantised", "none")]:
         torch.manual_seed(0)
         layers[name] = mhc.MoE(512, 256, 64, 8, quant=quant, expert_quant=quant).to(bench.device, bench.dtype)
     arms = {name: forward_backward(layer, x, mhc.aux_loss) for name, layer in layers.items()}
-    one_pass, changing = arms["new weights each pass"], list(layers["new weights each pass"].experts.parameters())
-    arms["new weights each pass"] = lambda: ([weight.data[0, 0, 0].add_(1e-3) for weight in changing], one_pass())
     if bench.dtype == torch.float32:
         in_bf16 = torch.autocast(bench.device.type, torch.bfloat16)
         arms["unquantised, bf16 autocast"] = in_bf16(in_bf16(forward_backward)(layers["unquantised"], x, mhc.aux_loss))
-    yield Figure("int8 experts, top 8 of 64", bench.time(arms))
-
-
-class Loss(nn.Module):
-    def __init__(self, model: nn.Module, loss: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.model, self.forward = model, loss
+    with mhc.cached_weights(layers["within cached_weights"]):
+        seconds = bench.time(arms)
+    yield Figure("int8 experts, top 8 of 64", seconds)
 
 
 STEPS = {
@@ -191,21 +186,57 @@ STEPS = {
 }
 
 
+def training_step(model: nn.Module, loss: Callable[[], Tensor], balanced: bool = False) -> Work:
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+
+    def work() -> None:
+        loss().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if balanced:
+            mhc.update_balance(model)
+
+    return work
+
+
 def step_arms(bench: Bench, size: str) -> dict[str, Work]:
-    """The loss and its gradients. Ours has mHC, int8 dispatch and its balance loss; the baseline has none of them."""
+    """The loss, its gradients and AdamW. Ours has mHC, int8 dispatch and balancing; the baselines have none of them."""
     shape, length, fewer = STEPS[size]
     ids = torch.randint(shape["vocab_size"], (max(1, bench.tokens // length // fewer), length), device=bench.device)
     ours, targets = mhc.models.Transformer(**shape, quant="int8").to(bench.device, bench.dtype), ids.roll(-1, 1)
-    baseline = qwen3_moe_model(**shape).to(bench.device, bench.dtype)
+    eager, other = (qwen3_moe_model(**shape).to(bench.device, bench.dtype) for _ in range(2))
+    compiled = torch.compile(other, dynamic=False)
     return {
-        "ours": forward_backward(Loss(ours, lambda ids: ours.loss(ids, targets) + mhc.aux_loss(ours)), ids),
-        "eager transformers": forward_backward(Loss(baseline, lambda ids: baseline(ids, labels=ids).loss), ids),
+        "ours": training_step(ours, lambda: ours.loss(ids, targets) + mhc.aux_loss(ours), balanced=True),
+        "compiled transformers": training_step(other, lambda: compiled(ids, labels=ids).loss),
+        "eager transformers": training_step(eager, lambda: eager(ids, labels=ids).loss),
     }
 
 
 def step(bench: Bench) -> Iterator[Figure]:
     for size in STEPS:
         yield Figure(f"whole step, {size} model", bench.time(step_arms(bench, size)))
+
+
+def pool(bench: Bench) -> Iterator[Figure]:
+    """What the CPU kernels' memory pool gains, against PyTorch's allocator."""
+
+    def unpooled(work: Work) -> Work:
+        def run() -> None:
+            most_idle, memory.pool().most_idle = memory.pool().most_idle, 0
+            work()
+            memory.pool().most_idle = most_idle
+
+        return run
+
+    stacked = mhc.HyperSequential(*(bench.connection(1024) for _ in range(6)))
+    works = {
+        **{f"whole step, {size} model": step_arms(bench, size)["ours"] for size in STEPS},
+        "6 connections, width 1,024": forward_backward(stacked, bench.randn(1, bench.tokens, STREAMS, 1024)),
+        "int8 MoE, top 8 of 64": forward_backward(bench.moe(512, 64, 8), bench.randn(bench.tokens, 512), mhc.aux_loss),
+    }
+    for name, work in works.items() if bench.device.type == "cpu" else ():
+        yield Figure(f"memory pool in {name}", bench.time({"ours": work, "without the pool": unpooled(work)}))
 
 
 def model(bench: Bench) -> Iterator[Figure]:
