@@ -47,7 +47,7 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     report("pretrained", model, held_out)
 
-    model.requires_grad_(False)  # Leave this out to train everything, with a rate nearer 1e-5 for the old weights.
+    model.requires_grad_(False)  # To train everything, leave this out, and lower the learning rate to about 1e-5.
     add_hyper_connections(model, streams=4)
     report("retrofitted", model, held_out)
 

@@ -5,6 +5,7 @@ copy share a row of the router, so a token takes whole copies, and their sum is 
 """
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,13 +17,14 @@ from torch.nn import functional as F
 from mhc import reference
 from mhc.errors import UsageError
 from mhc.integrations.mlp_experts import MLPExperts
-from mhc.integrations.unrecorded import guard_saving
 from mhc.nn import MoE, SwiGLU
 from mhc.ops import checks
 from mhc.ops.library import full_precision
 
 # The linear maps of a dense block: the gate's, up's (or one for both), and down's.
 LAYOUTS = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"), ("w1", "w3", "w2"))
+# The second is there to be read, in the report of a `from_pretrained` that fails on the first.
+PLACEHOLDERS = ("weight", "upcycled_by_mhc__upcycle_again_and_call_load_state_dict")
 
 
 class Source(NamedTuple):
@@ -56,8 +58,33 @@ def upcycle(dense: nn.Module, num_experts: int, top_k: int, *, split: int = 1, *
     check_source(dense, source, limit)
     moe = build(source, num_experts, top_k, split, options)
     fill(moe, source, split)
-    guard_saving(moe, dense)
+    if type(dense).__module__.startswith("transformers"):
+        _refuse_dense_loading(moe, next(name for name, part in dense.named_children() if isinstance(part, nn.Linear)))
     return moe.train(dense.training)
+
+
+def _refuse_dense_loading(moe: nn.Module, linear: str) -> None:
+    """Put a weight of the wrong shape in the state dict, under the name of one of the dense block's maps.
+
+    No config records this change, and `from_pretrained` starts the weights that it lacks at random with only a
+    warning. It does refuse a wrong shape. The owner is no child module, or adapters would take it for that map.
+    """
+    owner = nn.Module()
+    for name in PLACEHOLDERS:
+        owner.register_buffer(name, torch.zeros(1))
+    vars(moe)[linear] = owner
+    moe.register_state_dict_post_hook(functools.partial(_add_placeholders, linear))
+    moe.register_load_state_dict_pre_hook(functools.partial(_drop_placeholders, linear))
+
+
+def _add_placeholders(linear: str, moe: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for name in PLACEHOLDERS:
+        state[f"{prefix}{linear}.{name}"] = torch.zeros(1, device=moe.router.bias.device)
+
+
+def _drop_placeholders(linear: str, moe: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for name in PLACEHOLDERS:
+        state.pop(f"{prefix}{linear}.{name}", None)
 
 
 def build(
@@ -86,7 +113,7 @@ def build(
         options |= _same_routing(source, num_experts, top_k, split, options)
     elif not options.get("renormalize", True):
         raise UsageError("with renormalize=False a token's weights do not sum to 1, so its output would change")
-    options.setdefault("routed_scale", _gain(source, num_experts, top_k, split))
+    options.setdefault("routed_scale", _output_scale(source, num_experts, top_k, split))
     with torch.device(source.down.device):
         if source.activation is not None:
             form = {"gated": source.up.shape[1] != hidden_dim, "bias": source.up_bias is not None}
@@ -100,7 +127,7 @@ def build(
 def fill(moe: Any, source: Source, split: int) -> None:
     """Copy the source's weights into what `build` made of it."""
     router, experts, (own, _, hidden_dim) = moe.router, moe.experts, source.down.shape
-    gain = _gain(source, router.num_experts, router.top_k, split) / router.routed_scale
+    scale = _output_scale(source, router.num_experts, router.top_k, split) / router.routed_scale
     sizes = {"split": split, "hidden": hidden_dim // split}
 
     def put(target: Tensor, one_copy: Tensor) -> None:
@@ -108,10 +135,10 @@ def fill(moe: Any, source: Source, split: int) -> None:
 
     by_row = "s (part split hidden) ... -> (s split) (part hidden) ..."
     put(experts.gate_up if source.activation is None else experts.up, rearrange(source.up, by_row, **sizes))
-    put(experts.down, rearrange(source.down * gain, "s dim (split hidden) -> (s split) dim hidden", **sizes))
+    put(experts.down, rearrange(source.down * scale, "s dim (split hidden) -> (s split) dim hidden", **sizes))
     if source.up_bias is not None and source.down_bias is not None:
         put(experts.up_bias, rearrange(source.up_bias, by_row, **sizes))
-        put(experts.down_bias, repeat(source.down_bias * (gain / split), "s dim -> (s split) dim", split=split))
+        put(experts.down_bias, repeat(source.down_bias * (scale / split), "s dim -> (s split) dim", split=split))
     if source.router is not None:
         put(router.weight, source.router.repeat_interleave(split, 0))
     elif router.top_k % split == 0:
@@ -120,7 +147,7 @@ def fill(moe: Any, source: Source, split: int) -> None:
         moe.shared.down.zero_()
 
 
-def _gain(source: Source, num_experts: int, top_k: int, split: int) -> float:
+def _output_scale(source: Source, num_experts: int, top_k: int, split: int) -> float:
     """What a token's weights must be multiplied by, now that they are spread over slices and copies."""
     return float(split) if source.renormalize else num_experts / len(source.down) * source.top_k * split / top_k
 

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
-from mhc.integrations.transformers import add_hyper_connections
+from mhc.errors import UsageError
+from mhc.integrations.transformers import add_hyper_connections, upcycle_model
 from tests.integrations import tiny
 
 
@@ -59,10 +60,43 @@ def test_lora_trains_saves_and_merges_with_the_connections(tmp_path):
     assert_close(merged(tiny.tokens()).logits, expected, atol=1e-4, rtol=0)
 
 
-def test_adding_after_lora_works_and_warns_that_peft_will_not_save_them():
+def test_adding_after_lora_is_refused_until_it_is_merged():
     model = get_peft_model(tiny.model("llama"), LoraConfig(task_type="CAUSAL_LM"))
-    with pytest.warns(UserWarning, match="modules_to_save"):
+    with pytest.raises(UsageError, match="before get_peft_model"):
         add_hyper_connections(model)
-    _, gradients = tiny.logits_and_gradients(model)
-    assert any("lora_B" in name and gradient.any() for name, gradient in gradients.items())
-    assert any("_hc." in name and gradient.any() for name, gradient in gradients.items())
+    assert hasattr(add_hyper_connections(model.merge_and_unload()).model.layers[0], "attn_hc")
+
+
+CHANGES = {
+    "connections": (add_hyper_connections, {"modules_to_save": ["attn_hc", "ffn_hc"]}),
+    "upcycled": (lambda model: upcycle_model(model, 4, 2), {"target_parameters": ["experts.down"]}),
+}
+
+
+def train_adapter(base, options, folder):
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], **options))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model.eval()(tiny.tokens()).logits
+
+
+@pytest.mark.filterwarnings("ignore:Could not find a config file")
+@pytest.mark.parametrize(("change", "options"), CHANGES.values(), ids=CHANGES)
+def test_an_adapter_does_not_open_on_the_unchanged_base(tmp_path, change, options):
+    tiny.model("llama").save_pretrained(tmp_path / "plain")
+    folder = tmp_path / "adapter"
+    expected = train_adapter(change(AutoModelForCausalLM.from_pretrained(tmp_path / "plain")), options, folder)
+    for loader in (AutoPeftModelForCausalLM, AutoModelForCausalLM):
+        with pytest.raises((OSError, ValueError), match=r"add them to it again, then call PeftModel\.from_pretrained"):
+            loader.from_pretrained(str(folder))
+    base = change(AutoModelForCausalLM.from_pretrained(tmp_path / "plain"))
+    assert_close(PeftModel.from_pretrained(base, folder)(tiny.tokens()).logits, expected)
+
+
+@pytest.mark.parametrize(("change", "options"), CHANGES.values(), ids=CHANGES)
+def test_an_adapter_on_a_saved_changed_base_opens_by_itself(tmp_path, change, options):
+    change(tiny.model("llama")).save_pretrained(tmp_path / "base")
+    expected = train_adapter(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), options, tmp_path / "adapter")
+    assert_close(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")(tiny.tokens()).logits, expected)

@@ -10,7 +10,7 @@ from mhc.integrations.transformers import private, versions
 from tests.integrations import tiny
 
 
-@pytest.mark.parametrize("name", ["_init_weights", "_keep_in_fp32_modules_strict"])
+@pytest.mark.parametrize("name", ["_init_weights", "_keep_in_fp32_modules_strict", "_get_dtype_plan", "_from_config"])
 def test_a_missing_name_is_reported(monkeypatch, name):
     monkeypatch.delattr(PreTrainedModel, name)
     with pytest.raises(versions.UnsupportedVersionError, match=name):

@@ -3,13 +3,12 @@ import json
 import pickle
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
-from accelerate.optimizer import AcceleratedOptimizer
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
@@ -17,7 +16,6 @@ import mhc
 from mhc.errors import UsageError
 from mhc.integrations import upcycle
 from mhc.integrations.transformers import BalanceCallback, add_hyper_connections, families, upcycle_model
-from tests.compare import assert_near
 from tests.integrations import tiny
 
 IDS = tiny.tokens()
@@ -73,9 +71,9 @@ def test_some_layers_then_others(tmp_path):
 
 def test_a_model_on_the_meta_device_gets_the_same_shapes():
     with torch.device("meta"):
-        outline = upcycle_model(AutoModelForCausalLM.from_config(tiny.config("llama")), 4, 2)
-    assert all(weight.is_meta for weight in outline.parameters())
-    assert not any(outline.load_state_dict(upcycle_model(tiny.model("llama"), 4, 2).state_dict(), assign=True))
+        meta_model = upcycle_model(AutoModelForCausalLM.from_config(tiny.config("llama")), 4, 2)
+    assert all(weight.is_meta for weight in meta_model.parameters())
+    assert not any(meta_model.load_state_dict(upcycle_model(tiny.model("llama"), 4, 2).state_dict(), assign=True))
 
 
 def test_gpt2_keeps_its_dropout():
@@ -155,8 +153,14 @@ def test_its_config_builds_a_model_that_is_initialised(family):
 
 
 WITHOUT_MHC = """
-import json, sys, transformers
+import json, os, sys, peft, transformers
 for folder in sys.argv[1:]:
+    if os.path.exists(folder + "/adapter_config.json"):
+        try:
+            peft.AutoPeftModelForCausalLM.from_pretrained(folder)
+        except OSError as error:
+            print("adapter refused:", "PeftModel.from_pretrained" in str(error))
+        continue
     own_class = json.load(open(folder + "/config.json"))["architectures"][0]
     for loader in ("AutoModelForCausalLM", own_class):
         try:
@@ -167,35 +171,100 @@ assert "mhc" not in sys.modules
 """
 
 
+@pytest.mark.filterwarnings("ignore:Could not find a config file")
 def test_without_mhc_loading_fails_and_says_why(tmp_path):
     for family in families.STRUCTURES:
         upcycle_model(tiny.model(family), 4, 2).save_pretrained(tmp_path / f"{family}-upcycled")
         add_hyper_connections(tiny.model(family)).save_pretrained(tmp_path / f"{family}-connected")
-    result = subprocess.run([sys.executable, "-c", WITHOUT_MHC, *tmp_path.iterdir()], capture_output=True, text=True)
+    folders = [*tmp_path.iterdir(), tmp_path / "adapter"]
+    tiny.model("llama").save_pretrained(tmp_path / "plain")
+    base = add_hyper_connections(AutoModelForCausalLM.from_pretrained(tmp_path / "plain"))
+    get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", modules_to_save=["attn_hc"])).save_pretrained(folders[-1])
+    result = subprocess.run([sys.executable, "-c", WITHOUT_MHC, *folders], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("import mhc.integrations.transformers") == 4 * len(families.STRUCTURES)
+    assert "adapter refused: True" in result.stdout
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_a_block_upcycled_by_hand_does_not_come_back_as_a_random_mlp(tmp_path, family):
-    def by_hand():
-        model = tiny.model(family, **{"hidden_activation": "silu"} if family == "gemma2" else {})
-        model.model.layers[1].mlp = upcycle(model.model.layers[1].mlp, 4, 2)
-        return model
+def by_hand(model):
+    model.model.layers[1].mlp = upcycle(model.model.layers[1].mlp, 4, 2)
+    return model
 
-    model = by_hand()
-    model.model.layers[1].mlp.experts.down.detach().mul_(2)
-    before = model.config.to_dict()
-    with pytest.warns(UserWarning, match="upcycle_model"):
-        model.save_pretrained(tmp_path / "sparse")
-    assert not [key for key, value in model.config.to_dict().items() if "act" in key and value != before[key]]
-    with pytest.raises(KeyError, match="load_state_dict"):
-        AutoModelForCausalLM.from_pretrained(tmp_path / "sparse")
-    again = by_hand()
-    again.load_state_dict(load_file(tmp_path / "sparse/model.safetensors"), strict=family == "llama")
-    assert_close(again(IDS).logits, model(IDS).logits)
-    tiny.model(family).save_pretrained(tmp_path / "dense")
-    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "dense")(IDS).logits, tiny.model(family)(IDS).logits)
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("llama", {}), ("phi3", {}), ("gemma2", {"hidden_activation": "silu"})]
+)
+def test_a_block_upcycled_by_hand_does_not_come_back_as_a_random_mlp(tmp_path, family, changes):
+    model = trained(by_hand(tiny.model(family, **changes)))
+    pickle.loads(pickle.dumps(copy.deepcopy(model))).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatched"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+    saved = load_file(tmp_path / "model.safetensors")
+    assert any("upcycled_by_mhc" in key for key in saved)
+    without_placeholders = {key: tensor for key, tensor in saved.items() if tensor.shape != (1,)}  # As first stored.
+    for state in (saved, without_placeholders):
+        again = by_hand(tiny.model(family, **changes))
+        again.load_state_dict(state, strict=not model.config.tie_word_embeddings)
+        assert_close(again(IDS).logits, model(IDS).logits)
+
+
+def test_a_subclass_that_upcycles_as_it_is_built_loads_whole(tmp_path):
+    class Sparse(type(tiny.model("llama"))):
+        def post_init(self):
+            block = self.model.layers[1].mlp
+            with torch.device("cpu"):
+                self.model.layers[1].mlp = upcycle(type(block)(self.config), 4, 2)
+            super().post_init()
+
+    model = trained(Sparse(tiny.config("llama"))).eval()
+    model.save_pretrained(tmp_path)
+    assert_close(Sparse.from_pretrained(tmp_path)(IDS).logits, model(IDS).logits)
+
+
+def test_the_placeholders_are_no_target_for_adapters_and_pass_through_distributed_checkpoints():
+    model = by_hand(tiny.model("llama"))
+    set_model_state_dict(model, get_model_state_dict(model))
+    tuned = get_peft_model(model, LoraConfig(target_modules=["gate_proj"]))
+    assert sum("lora_A" in name for name, _ in tuned.named_parameters()) == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "layers"),
+    [
+        *[(family, {}, None) for family in families.STRUCTURES],
+        ("qwen3_moe", {"mlp_only_layers": [0]}, [1]),
+        ("qwen3_moe", {"output_router_logits": True}, None),
+    ],
+)
+def test_asking_for_router_logits_when_no_stock_router_is_left(tmp_path, family, changes, layers):
+    model = tiny.model(family, **changes)
+    expected = model(IDS, labels=IDS, output_router_logits=False).loss
+    upcycle_model(model, 8, 2, layers=layers).save_pretrained(tmp_path)
+    if changes.get("output_router_logits"):
+        edit_config(tmp_path, lambda config: config.update(router_aux_loss_coef=0.001))  # As first stored.
+    for changed in (model, AutoModelForCausalLM.from_pretrained(tmp_path)):
+        output = changed(IDS, labels=IDS, output_router_logits=True)
+        assert_close(output.loss, expected)
+        assert output.get("aux_loss") is None
+        assert not getattr(changed.config, "router_aux_loss_coef", 0)  # TRL would ask for that loss.
+
+
+def test_the_stock_routers_that_are_left_keep_their_loss():
+    model = tiny.model("qwen3_moe")
+    expected = model(IDS, output_router_logits=True).router_logits[:1]
+    output = upcycle_model(model, 8, 2, layers=[1])(IDS, labels=IDS, output_router_logits=True)
+    assert_close(output.router_logits, expected)
+    assert_close(output.loss - model(IDS, labels=IDS).loss, 0.001 * output.aux_loss)
+
+
+def test_upcycling_again_gives_the_same_base_whatever_the_seed():
+    states = []
+    for seed in (1, 2):
+        model = tiny.model("llama")
+        torch.manual_seed(seed)
+        states.append(upcycle_model(model, 4, 2, shared_experts=1).state_dict())
+    assert_close(*states, rtol=0, atol=0)
+    assert not torch.equal(*(moe.router.weight for moe in moes(model)))
 
 
 def edit_config(folder, change):
@@ -250,11 +319,11 @@ def test_a_refused_model_is_untouched(family, options, message):
 def test_upcycling_twice_or_over_adapters_is_refused():
     with pytest.raises(UsageError, match=r"layer 1.*already"):
         upcycle_model(upcycle_model(tiny.model("llama"), 4, 2, layers=[1]), 4, 2)
-    with pytest.raises(UsageError, match="Merge adapters"):
-        upcycle_model(get_peft_model(tiny.model("llama"), LoraConfig(target_modules="all-linear")), 4, 2)
+    with pytest.raises(UsageError, match="before get_peft_model"):
+        upcycle_model(get_peft_model(tiny.model("llama"), LoraConfig(target_modules=["q_proj"])), 4, 2)
 
 
-def trainer(model, folder, batch, accumulation, callback=None, **options):
+def trainer(model, folder, batch, accumulation, **options):
     data = [
         {"input_ids": row, "attention_mask": MASK[1], "labels": row.masked_fill(MASK[1] == 0, -100)}
         for row in tiny.tokens(8)
@@ -273,49 +342,7 @@ def trainer(model, folder, batch, accumulation, callback=None, **options):
         report_to="none",
         **options,
     )
-    return Trainer(model, arguments, train_dataset=data, callbacks=[callback or BalanceCallback()])
-
-
-@pytest.mark.parametrize(("batch", "accumulation", "counts_labels"), [(8, 1, True), (3, 3, True), (2, 4, False)])
-def test_the_callback_trains_as_a_plain_loop_does(tmp_path, batch, accumulation, counts_labels):
-    model = trained(upcycle_model(tiny.model("llama"), 4, 2, losses=[{"name": "balance", "weight": 1.0}]))
-    start, by_hand = copy.deepcopy(model), copy.deepcopy(model).train()
-    model.accepts_loss_kwargs = counts_labels
-    trainer(model, tmp_path, batch, accumulation, gradient_checkpointing=True).train()
-
-    ids, mask = tiny.tokens(8), MASK[1].expand(8, -1)
-    for _ in range(2):
-        loss = by_hand(ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss
-        (loss + mhc.aux_loss(by_hand)).backward()
-        torch.optim.SGD(by_hand.parameters(), lr=0.1).step()
-        by_hand.zero_grad()
-        mhc.update_balance(by_hand)
-    for name in ("weight", "bias"):
-        got, want, first = (getattr(moes(net)[0].router, name) for net in (model, by_hand, start))
-        assert (want - first).any()
-        assert_near(got - first, want - first, 1e-3)
-    assert_close(model.state_dict(), by_hand.state_dict(), atol=1e-4, rtol=0)
-    assert model(ids, labels=ids).loss == model.eval()(ids, labels=ids).loss  # The hook is gone.
-
-
-@pytest.mark.parametrize("skipped", [False, True])
-def test_a_skipped_step_moves_no_bias_and_its_load_is_forgotten(skipped):
-    model = upcycle_model(tiny.model("llama"), 4, 2).train()
-    model(IDS)
-    BalanceCallback().on_optimizer_step(
-        None, None, None, model=model, optimizer=SimpleNamespace(step_was_skipped=skipped)
-    )
-    mhc.update_balance(model)
-    assert moes(model)[0].router.bias.any() != skipped
-    assert hasattr(AcceleratedOptimizer, "step_was_skipped")
-
-
-def test_the_callback_refuses_to_drop_the_loss(tmp_path):
-    model = upcycle_model(tiny.model("llama"), 4, 2)
-    with pytest.raises(UsageError, match="add_loss=False"):
-        trainer(model, tmp_path, 8, 1, label_smoothing_factor=0.1).train()
-    trainer(model, tmp_path, 8, 1, BalanceCallback(add_loss=False), label_smoothing_factor=0.1).train()
-    assert moes(model)[0].router.bias.any()
+    return Trainer(model, arguments, train_dataset=data, callbacks=[BalanceCallback()])
 
 
 @pytest.mark.parametrize(("family", "first"), [("llama", "gate_up"), ("gpt2", "up")])

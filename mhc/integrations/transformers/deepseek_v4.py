@@ -44,7 +44,7 @@ def fuse_hyper_connections(model: Any) -> Any:
             if private.offloaded(theirs):
                 raise UsageError("this model's connections are offloaded: load it with them in memory")
             if not swaps:
-                _rehearse(layer, their_class, inner.config)
+                _check_forward(layer, their_class, inner.config)
             swaps.append((layer, name, _V4Connection(theirs, inner.config, 2 * index + offset)))
 
     for layer, name, connection in swaps:
@@ -90,7 +90,7 @@ def _forward(
     return layer.ffn_hc.write(state, layer.mlp(layer.post_attention_layernorm(h), input_ids=input_ids))
 
 
-def _rehearse(layer: nn.Module, their_class: Any, config: Any) -> None:
+def _check_forward(layer: nn.Module, their_class: Any, config: Any) -> None:
     """Check, with stubs for the branches and random connections, that the layer's forward and ours agree."""
 
     def run() -> tuple[Tensor, Tensor]:
@@ -101,8 +101,8 @@ def _rehearse(layer: nn.Module, their_class: Any, config: Any) -> None:
             parameter.normal_(std=parameter.shape[-1] ** -0.5, generator=generator)
         ours = {name: _V4Connection(connection, config, 0) for name, connection in theirs.items()}
         x = torch.randn(1, 2, config.hc_mult, config.hidden_size, generator=generator, dtype=torch.float32)
-        own_forward = type(layer).forward.__get__(layers.double(layer, stubs | theirs))
+        own_forward = type(layer).forward.__get__(layers.with_children(layer, stubs | theirs))
         with use_backend("portable"):  # A model on a GPU should not wait for the CPU's kernels to be built.
-            return _forward(layers.double(layer, stubs | ours), own_forward, x), own_forward(x)
+            return _forward(layers.with_children(layer, stubs | ours), own_forward, x), own_forward(x)
 
-    layers.rehearse(layer, "the connection that we fuse", run)
+    layers.dry_run(layer, "the connection that we fuse", run)

@@ -11,6 +11,9 @@ from mhc.integrations.transformers import layers, private, versions
 # Stock transformers only warns about weights that it has no place for, and goes on with another model. So the
 # config names an activation that exists only once we are imported, and whose name is the error message.
 NEEDS_MHC = ", in a model with mhc's layers: install mhc, and import mhc.integrations.transformers before loading it"
+# PEFT records a model's `name_or_path` as the base of its adapter, and `AutoPeftModel` would open that unchanged
+# model and drop what the adapter holds for our layers. With this suffix it fails, and shows the name.
+NOT_THE_BASE = ", with mhc's layers: add them to it again, then call PeftModel.from_pretrained"
 
 
 class Structure(NamedTuple):
@@ -53,20 +56,26 @@ def stack_of(base: Any) -> nn.ModuleList:
     return getattr(base, structure.layers)
 
 
-def changeable(model: Any, change: str) -> Any:
-    """The transformers model inside `model`, if its layers can be changed and the change be saved."""
+def check_changeable(model: Any, change: str) -> None:
+    """Refuse a model whose layers cannot be changed, or whose change could not be saved."""
     inner = layers.unwrapped(model)
     structure_of(inner, change)
     if inner.base_model is inner:
         raise UsageError(f"a {type(inner).__name__} has no head: give the whole model, whose config is what is saved")
+    if getattr(inner, "peft_config", None):
+        raise UsageError(
+            f"cannot {change} a model under PEFT, whose adapter would be saved without the new layers: "
+            "do it before get_peft_model, or after merge_and_unload"
+        )
     if any(map(private.offloaded, stack_of(inner.base_model))):
         raise UsageError("this model's layers are offloaded: change it in memory, save it, and load that offloaded")
-    return inner
 
 
 def record(model: Any, **entries: Any) -> None:
     """Add entries to a model's own copy of its config. Others may share the old one, and must stay as they are."""
-    shared = layers.unwrapped(model).config
+    shared = model.config
+    if model.name_or_path:
+        model.name_or_path = model.name_or_path.removesuffix(NOT_THE_BASE) + NOT_THE_BASE
     own = copy.deepcopy(shared)
     own.update(entries)
     mark(own)

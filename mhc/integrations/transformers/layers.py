@@ -88,20 +88,20 @@ class Stub(nn.Module):
         return (out, None) if self.pair else out
 
 
-def double(layer: nn.Module, children: Mapping[str, nn.Module]) -> Any:
+def with_children(layer: nn.Module, children: Mapping[str, nn.Module]) -> Any:
     """A layer with this one's class and settings, other children, and no checkpointing."""
-    twin = object.__new__(type(layer))
-    nn.Module.__init__(twin)
-    vars(twin).update({name: value for name, value in vars(layer).items() if name not in vars(twin)})
+    clone = object.__new__(type(layer))
+    nn.Module.__init__(clone)
+    vars(clone).update({name: value for name, value in vars(layer).items() if name not in vars(clone)})
     for name, child in children.items():
-        twin.add_module(name, child)
-    twin.training = False
-    return twin
+        clone.add_module(name, child)
+    clone.training = False
+    return clone
 
 
 @torch.no_grad()
-def rehearse(layer: nn.Module, expected: str, run: Callable[[], tuple[Tensor, Tensor]]) -> None:
-    """Raise unless `run`, which tries doubles of the layer, returns two equal results."""
+def dry_run(layer: nn.Module, expected: str, run: Callable[[], tuple[Tensor, Tensor]]) -> None:
+    """Raise unless `run`, which runs copies of the layer with stubs for children, returns two equal results."""
     try:
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
             torch.testing.assert_close(*run(), rtol=1e-3, atol=1e-3)

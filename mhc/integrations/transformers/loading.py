@@ -22,10 +22,10 @@ def register() -> None:
 
     @functools.wraps(own_post_init)
     def post_init(model: Any) -> None:
-        for key, rebuild in ((retrofit.SETTINGS, _rebuild_connections), (upcycled.SETTINGS, _rebuild_experts)):
-            if (settings := _settings(model, key)) is not None and model.base_model is model:
-                rebuild(model, settings)
-                families.mark(model.config)  # The first release's configs have no mark.
+        for key, rebuild in ((retrofit.CONFIG_KEY, _rebuild_connections), (upcycled.CONFIG_KEY, _rebuild_experts)):
+            if (entry := _entry(model, key)) is not None and model.base_model is model:
+                rebuild(model, entry)
+                families.mark(model.config)  # Configs that mhc 0.1 saved have no mark.
         own_post_init(model)
 
     model_class.post_init = post_init
@@ -33,43 +33,44 @@ def register() -> None:
     families.register_activations()
 
 
-def _settings(model: Any, key: str) -> Any:
+def _entry(model: Any, key: str) -> Any:
     """Another family's config may use the same word for something of its own."""
     return getattr(model.config, key, None) if model.config.model_type in families.STRUCTURES else None
 
 
-def _unknown(key: str, settings: Any, form: str) -> UsageError:
+def _unknown(key: str, entry: Any, form: str) -> UsageError:
     return UsageError(
-        f"the config's {key} is {settings!r}, but this version of mhc knows {form}: fix config.json, or upgrade mhc"
+        f"the config's {key} is {entry!r}, but this version of mhc knows {form}: fix config.json, or upgrade mhc"
     )
 
 
-def _rebuild_connections(base: Any, settings: Any) -> None:
-    if not isinstance(settings, dict) or "streams" not in settings or settings.keys() - set(retrofit.KEYWORDS):
-        raise _unknown(retrofit.SETTINGS, settings, f"a dict of {', '.join(retrofit.KEYWORDS)}")
+def _rebuild_connections(base: Any, entry: Any) -> None:
+    if not isinstance(entry, dict) or "streams" not in entry or entry.keys() - set(retrofit.KEYWORDS):
+        raise _unknown(retrofit.CONFIG_KEY, entry, f"a dict of {', '.join(retrofit.KEYWORDS)}")
     if not any(isinstance(module, HyperConnection) for module in base.modules()):
-        retrofit.connect(base, settings)
+        retrofit.connect(base, entry)
         private.keep_in_fp32(base, retrofit.CONNECTIONS)
 
 
 def _rebuild_experts(base: Any, calls: Any) -> None:
     known = isinstance(calls, list) and all(isinstance(c, dict) and c.keys() == set(upcycled.KEYWORDS) for c in calls)
     if not known:
-        raise _unknown(upcycled.SETTINGS, calls, f"a list of dicts of {', '.join(upcycled.KEYWORDS)}")
+        raise _unknown(upcycled.CONFIG_KEY, calls, f"a list of dicts of {', '.join(upcycled.KEYWORDS)}")
     if not any(isinstance(module, MoE) for module in base.modules()):
-        for settings in calls:
-            upcycled.convert(base, settings, weights=False)
+        for entry in calls:
+            upcycled.convert(base, entry, weights=False)
+        upcycled.drop_replaced_balance_loss(base)
         private.keep_in_fp32(base, ["mlp.router.bias"])
 
 
 def _start_missing(model: Any, module: nn.Module) -> None:
     """Give a start to what the checkpoint lacks: transformers' initialisers skip the tensors that it has loaded."""
-    if isinstance(module, HyperConnection) and (settings := _settings(model, retrofit.SETTINGS)) is not None:
+    if isinstance(module, HyperConnection) and (entry := _entry(model, retrofit.CONFIG_KEY)) is not None:
         with torch.device("cpu"):
-            start = HyperConnection(module.dim, layer_index=module.layer_index, **settings)
+            start = HyperConnection(module.dim, layer_index=module.layer_index, **entry)
         for name, value in start.named_parameters():
             versions.find("initialization", "copy_")(getattr(module, name), value)
-    elif isinstance(module, Router | Experts | MLPExperts | SwiGLU) and _settings(model, upcycled.SETTINGS):
+    elif isinstance(module, Router | Experts | MLPExperts | SwiGLU) and _entry(model, upcycled.CONFIG_KEY):
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if name.endswith("bias"):
                 versions.find("initialization", "zeros_")(tensor)

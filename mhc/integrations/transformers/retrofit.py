@@ -5,7 +5,6 @@ So we run the layer's own forward on a proxy, for which the first is a connectio
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,11 +14,11 @@ from torch import Tensor, nn
 from mhc.backends.interface import HALF
 from mhc.errors import UsageError
 from mhc.integrations.transformers import families, layers, private, versions
-from mhc.integrations.transformers.families import STRUCTURES, Structure, structure_of  # noqa: F401
+from mhc.integrations.transformers.families import Structure
 from mhc.nn import HyperConnection, MoE, ReduceStreams, expand_streams
 
 CONNECTIONS = ("attn_hc", "ffn_hc")
-SETTINGS = "hyper_connections"  # The config's entry: a dict of these keywords of `HyperConnection`.
+CONFIG_KEY = "hyper_connections"  # The config's entry: a dict of these keywords of `HyperConnection`.
 KEYWORDS = ("streams", "kind", "sinkhorn_iters")
 
 
@@ -29,25 +28,19 @@ def add_hyper_connections(model: Any, streams: int = 4, kind: str = "mhc", *, si
     It computes what it did before, until it is trained. Each layer gains `attn_hc` and `ffn_hc`, and the config
     gains `hyper_connections`. A model that is refused is left as it was.
     """
-    inner = families.changeable(model, "add hyper-connections to")
-    if any(isinstance(module, HyperConnection) for module in inner.modules()):
-        raise UsageError(f"this {type(inner).__name__} already has hyper-connections")
-    settings = {"streams": streams, "kind": kind, "sinkhorn_iters": sinkhorn_iters}
-    for connection in connect(inner.base_model, settings):
+    families.check_changeable(model, "add hyper-connections to")
+    if any(isinstance(module, HyperConnection) for module in model.modules()):
+        raise UsageError(f"this {type(model).__name__} already has hyper-connections")
+    entry = {"streams": streams, "kind": kind, "sinkhorn_iters": sinkhorn_iters}
+    for connection in connect(model.base_model, entry):
         private.mark_initialised(connection)
-    families.record(model, **{SETTINGS: settings})
-    if getattr(model, "peft_config", None):
-        warnings.warn(
-            "PEFT saves only its adapter, which these connections are no part of: to save them with it, add them "
-            f"first and give its config modules_to_save={list(CONNECTIONS)}",
-            stacklevel=2,
-        )
+    families.record(model, **{CONFIG_KEY: entry})
     return model
 
 
-def connect(base: Any, settings: dict[str, Any]) -> list[HyperConnection]:
+def connect(base: Any, entry: dict[str, Any]) -> list[HyperConnection]:
     """Give a headless model its connections, and return them. All that can fail comes before the first change."""
-    structure, stack, dim = structure_of(base), families.stack_of(base), base.config.hidden_size
+    structure, stack, dim = families.structure_of(base), families.stack_of(base), base.config.hidden_size
     connections: list[HyperConnection] = []
     for layer in stack:
         layers.check_replaceable(layer)
@@ -57,15 +50,15 @@ def connect(base: Any, settings: dict[str, Any]) -> list[HyperConnection]:
         weight = next(getattr(layer, structure.norms[0]).parameters())
         for _ in CONNECTIONS:
             with torch.device(weight.device):
-                connection = HyperConnection(dim, layer_index=len(connections), **settings)
+                connection = HyperConnection(dim, layer_index=len(connections), **entry)
             connections.append(connection.to(weight.dtype).train(layer.training))
     for layer in {type(layer): layer for layer in stack}.values():
-        _rehearse(layer, structure)
+        _check_forward(layer, structure)
 
     for index, layer in enumerate(stack):
         _attach(layer, structure, connections[2 * index : 2 * index + 2])
         take_over(layer)
-    getattr(base, structure.final_norm).register_forward_pre_hook(_Reduce(dim, settings["streams"]), prepend=True)
+    getattr(base, structure.final_norm).register_forward_pre_hook(_Reduce(dim, entry["streams"]), prepend=True)
     return connections
 
 
@@ -154,20 +147,20 @@ def _attach(layer: nn.Module, structure: Structure, connections: Sequence[nn.Mod
         getattr(layer, norm).register_forward_pre_hook(_read, prepend=True)
 
 
-def _rehearse(layer: nn.Module, structure: Structure) -> None:
+def _check_forward(layer: nn.Module, structure: Structure) -> None:
     """Check, with stubs for its parts, that the layer's forward is two pre-norm residual steps and no more."""
 
     def run() -> tuple[Tensor, Tensor]:
         first, second, attention, mlp = layers.Stub(1), layers.Stub(2), layers.Stub(3, pair=True), layers.Stub(4)
         parts = dict(zip((*structure.norms, structure.attention, "mlp"), (first, second, attention, mlp), strict=True))
-        twin = layers.double(layer, parts)
-        _attach(twin, structure, [_Sum(), _Sum()])
+        clone = layers.with_children(layer, parts)
+        _attach(clone, structure, [_Sum(), _Sum()])
         x = torch.linspace(-1, 1, 6, dtype=torch.float32).view(1, 1, 2, 3)
-        got = _forward(twin, layers.stock_forward(layer).__get__(twin), x, position_embeddings=None)
+        got = _forward(clone, layers.stock_forward(layer).__get__(clone), x, position_embeddings=None)
         x = x + attention(first(x))[0]
         return got, x + mlp(second(x))
 
-    layers.rehearse(layer, "x + attention(norm(x)), then x + mlp(norm(x))", run)
+    layers.dry_run(layer, "x + attention(norm(x)), then x + mlp(norm(x))", run)
 
 
 class _Sum(nn.Module):

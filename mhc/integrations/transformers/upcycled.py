@@ -2,10 +2,10 @@
 
 import inspect
 import json
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -13,10 +13,11 @@ from mhc.errors import UsageError
 from mhc.integrations import upcycling
 from mhc.integrations.transformers import families, private, retrofit, versions
 from mhc.integrations.transformers.layers import check_replaceable
+from mhc.integrations.transformers.stock_routers import find_routers
 from mhc.nn import MoE, parts
 from mhc.ops import checks
 
-SETTINGS = "upcycled"  # The config's entry: a list with one dict of these keywords for each call of `upcycle_model`.
+CONFIG_KEY = "upcycled"  # The config's entry: a list with one dict of these keywords for each call of `upcycle_model`.
 KEYWORDS = ("layers", "num_experts", "top_k", "split", "options")
 
 
@@ -30,25 +31,17 @@ def upcycle_model(
     A layer that has experts already keeps them and its router: `num_experts` may be a multiple of its own number.
     The config gains `upcycled`. A model that is refused is left as it was.
     """
-    inner = families.changeable(model, "upcycle")
-    stack = families.stack_of(inner.base_model)
-    settings = {"layers": _indices(layers, len(stack)), "num_experts": num_experts, "top_k": top_k, "split": split}
-    settings["options"] = options
-    loaded = not all(weight.is_meta for weight in inner.parameters())  # On the meta device, only its shape changes.
-    made = convert(inner.base_model, settings, weights=loaded)
+    families.check_changeable(model, "upcycle")
+    stack = families.stack_of(model.base_model)
+    entry = {"layers": _indices(layers, len(stack)), "num_experts": num_experts, "top_k": top_k, "split": split}
+    entry["options"] = options
+    loaded = not all(weight.is_meta for weight in model.parameters())  # On the meta device, only its shape changes.
+    made = convert(model.base_model, entry, weights=loaded)
     for moe in made if loaded else ():
         private.mark_initialised(moe)
-    entries: dict[str, Any] = {
-        SETTINGS: [*getattr(inner.config, SETTINGS, ()), settings | {"options": recordable(options)}]
-    }
-    if hasattr(inner.config, "output_router_logits") and all(isinstance(layer.mlp, MoE) for layer in stack):
-        entries["output_router_logits"] = False  # None of the family's own routers is left to give any.
-    families.record(model, **entries)
-    if getattr(model, "peft_config", None):
-        warnings.warn(
-            "PEFT saves only its adapter, which these experts and routers are no part of: upcycle the model first",
-            stacklevel=2,
-        )
+    calls = [*getattr(model.config, CONFIG_KEY, ()), entry | {"options": recordable(options)}]
+    families.record(model, **{CONFIG_KEY: calls})
+    drop_replaced_balance_loss(model.base_model)
     return model
 
 
@@ -61,25 +54,26 @@ class UpcycledMoE(MoE):
         return F.dropout(super().forward(x, mask, **kwargs), self.dropout, self.training)
 
 
-def convert(base: Any, settings: Mapping[str, Any], weights: bool) -> list[MoE]:
+def convert(base: Any, entry: Mapping[str, Any], weights: bool) -> list[MoE]:
     """Give a headless model its MoEs, filled if `weights`. All that can fail comes before the first change."""
     stack, made = families.stack_of(base), {}
-    options, first = recordable(settings["options"]), not any(isinstance(layer.mlp, MoE) for layer in stack)
+    options, first = recordable(entry["options"]), not any(isinstance(layer.mlp, MoE) for layer in stack)
     for layer in stack:
         check_replaceable(layer)
-    for index in settings["layers"]:
+    for index in entry["layers"]:
         block = stack[index].mlp
         try:
             source = _source(block, base.config)
             if weights:
                 upcycling.check_source(block, source, options.get("swiglu_limit"))
             moe: Any = upcycling.build(
-                source, settings["num_experts"], settings["top_k"], settings["split"], options, UpcycledMoE
+                source, entry["num_experts"], entry["top_k"], entry["split"], options, UpcycledMoE
             )
         except UsageError as error:
             raise UsageError(f"cannot upcycle layer {index}: {error}") from error
         if weights:
-            upcycling.fill(moe, source, settings["split"])
+            _draw_by_layer(moe, index)
+            upcycling.fill(moe, source, entry["split"])
         moe.dropout = block.dropout.p if hasattr(block, "dropout") else 0.0
         made[index] = moe.train(block.training)
 
@@ -89,7 +83,34 @@ def convert(base: Any, settings: Mapping[str, Any], weights: bool) -> list[MoE]:
         retrofit.take_over(layer)
     if first:
         base.register_forward_pre_hook(_pass_mask, with_kwargs=True)
+        if hasattr(base.config, "output_router_logits"):
+            base.register_forward_hook(_drop_empty_router_logits)
     return list(made.values())
+
+
+def drop_replaced_balance_loss(base: Any) -> None:
+    """Once none of the family's own routers is left, its config must not ask a trainer for their loss."""
+    if hasattr(base.config, "output_router_logits") and not find_routers(base):
+        base.config.update({"output_router_logits": False, "router_aux_loss_coef": 0.0})
+
+
+def _drop_empty_router_logits(base: nn.Module, args: Any, output: Any) -> Any:
+    """The family's balance loss fails on an empty tuple, and is skipped for None."""
+    if not isinstance(output, dict) or output.get("router_logits") is None or len(output["router_logits"]):
+        return None
+    return type(output)(**{key: value for key, value in output.items() if key != "router_logits"})
+
+
+def _draw_by_layer(moe: Any, index: int) -> None:
+    """Seed the weights that are no copies by their layer: an adapter is loaded on a base that is upcycled again."""
+    generator = torch.Generator().manual_seed(index)
+
+    def draw(weight: Tensor, std: float) -> None:
+        weight.detach().copy_(std * torch.randn(weight.shape, generator=generator, dtype=torch.float32, device="cpu"))
+
+    draw(moe.router.weight, 0.02)
+    if moe.shared is not None:
+        draw(moe.shared.gate_up, (3 * moe.shared.gate_up.shape[-1]) ** -0.5)  # As wide as nn.Linear's start.
 
 
 def recordable(options: Mapping[str, Any]) -> dict[str, Any]:
