@@ -2,11 +2,17 @@
 
 import re
 
+import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+# Wrappers whose text model is a family of its own here, models that need more than token ids, and some dense ones
+# whose sizes the patterns do not reach.
+LEFT_OUT = {"dots3_note", "gemma3n", "gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody"}
+LEFT_OUT |= {"blt", "cohere_compass_text", "reformer", "xmod", "zamba"}
+FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - LEFT_OUT)
+SELECTION_BIASES = ("e_score_correction_bias", "expert_bias", "balancing_biases")
 VOCAB, EXPERTS = 96, 8
 SIZES = {
     r"(unpadded_)?vocab_size(_per_layer_input)?": VOCAB,
@@ -53,7 +59,13 @@ SPECIAL = {
     "mimo_v2_flash": {"num_attention_heads": 4, "head_dim": 24},
     "ministral": HEADS,
     "nemotron": HEADS,
-    "qwen4_exp_text": {},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
+    },
     "youtu": LATENT,
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "n_mamba_heads": 4},
     "zaya": {"num_experts_per_tok": 1},
@@ -67,21 +79,33 @@ def small_config(config_class, special):
         if isinstance(value, PreTrainedConfig):
             changes[key] = special.get(key) or small_config(type(value), SPECIAL.get(value.model_type, {})).to_dict()
         elif isinstance(value, int) and not isinstance(value, bool):
-            changes |= {key: size for pattern, size in SIZES.items() if re.fullmatch(pattern, key)}
-    changes.pop("qk_head_dim", None)
+            changes[key] = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, key)), None)
+    changes = {key: value for key, value in changes.items() if value is not None}
     return config_class(**changes | special)
+
+
+def config(family, **changes):
+    return small_config(CONFIG_MAPPING[family], SPECIAL.get(family, {}) | changes)
 
 
 def model(family, **changes):
     """The same fp32 model on every call, in eval mode. No weight is zero, so that every path carries something."""
-    config = small_config(CONFIG_MAPPING[family], SPECIAL.get(family, {}) | changes)
     with torch.device("meta"):
-        size = sum(p.numel() for p in AutoModelForCausalLM.from_config(config).parameters())
+        size = sum(p.numel() for p in AutoModelForCausalLM.from_config(config(family, **changes)).parameters())
     assert size < 2e7, f"{size:,} parameters"
     torch.manual_seed(0)
-    built = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    built = AutoModelForCausalLM.from_config(config(family, **changes), dtype=torch.float32)
     with torch.no_grad():
         for parameter in built.parameters():
             if parameter.requires_grad:
                 parameter += 0.1 * torch.randn_like(parameter)
     return built.eval()
+
+
+def cases(*quick):
+    """Every family; all but these are slow."""
+    return [pytest.param(family, marks=() if family in quick else pytest.mark.slow) for family in FAMILIES]
+
+
+def tokens(batch=2, length=12, seed=1):
+    return torch.randint(3, VOCAB, (batch, length), generator=torch.Generator().manual_seed(seed))
