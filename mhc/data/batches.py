@@ -1,21 +1,19 @@
-"""The validation split, and batches as pure functions of their position in a run."""
+"""Batches: windows of tokens as inputs and targets, their documents, and the validation split."""
 
-import hashlib
-import math
-import struct
-from collections.abc import Sequence
-from fractions import Fraction
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mhc.data.shards import Tokens
+from mhc.data.shards import ShardedTokens, Tokens
 from mhc.errors import UsageError
 
 MAX_VALIDATION_TOKENS = 150_000
 IGNORE_INDEX = -100  # What cross_entropy skips by default.
+_SCAN_TOKENS = 2**20
 
 
 class Batch(NamedTuple):
@@ -52,84 +50,56 @@ def split(tokens: Tokens, val_fraction: float, seq_len: int) -> tuple[Tokens, To
     return tokens[:-held_out], tokens[-held_out:]
 
 
-class Mixture:
-    """`sources` of tokens, of which each gives its share of `weights` of the sequences, whatever its size.
-
-    The sources take turns evenly, and each gives its sequences in the order that it would alone.
-    """
-
-    def __init__(self, sources: Sequence[Tokens], weights: Sequence[float]) -> None:
-        self.sources, self.shares = list(sources), shares(weights, len(sources))
-
-    def __len__(self) -> int:
-        """The number of tokens that are drawn from."""
-        return sum(len(tokens) for tokens, share in zip(self.sources, self.shares, strict=True) if share)
-
-    def locate(self, sequence: int) -> tuple[int, int]:
-        """The source of a run's `sequence`-th sequence, and how many that source gave before it.
-
-        The first source takes its share of the sequence numbers, evenly spaced; the others split the rest alike.
-        """
-        source, left = 0, Fraction(1)
-        while True:
-            rate = self.shares[source] / left
-            taken = math.floor(sequence * rate)
-            if math.floor((sequence + 1) * rate) > taken:
-                return source, taken
-            source, sequence, left = source + 1, sequence - taken, left - self.shares[source]
-
-    def batch(
-        self, *, seed: int, step: int, batch_size: int, seq_len: int, rows: slice = slice(None)
-    ) -> tuple[Tensor, Tensor]:
-        """`(inputs, targets)`, int64 `[rows, seq_len]`: those rows of the batch that `step` has over all ranks."""
-        if batch_size < 1:
-            raise UsageError(f"data.batch_size is {batch_size}; it must be at least 1")
-        places = map(self.locate, range(step * batch_size, (step + 1) * batch_size)[rows])
-        sequences = [_sequence(self.sources[source], seed, index, seq_len) for source, index in places]
-        drawn = np.array(sequences, np.int64).reshape(-1, seq_len + 1)
-        return torch.from_numpy(drawn[:, :-1].copy()), torch.from_numpy(drawn[:, 1:].copy())
-
-
-def shares(weights: Sequence[float], sources: int) -> list[Fraction]:
-    """`weights` scaled to sum to 1. They are taken as written, so that [0.3, 0.1] draws what [3, 1] draws."""
-    if len(weights) != sources:
-        raise UsageError(
-            f"data.weights has {len(weights)} entries and data.path has {sources}: give one weight for each "
-            "source, as in data.path=[web,code] data.weights=[3,1]"
-        )
-    if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
-        raise UsageError(f"data.weights={list(weights)} must be numbers, 0 or more, and not all 0")
-    exact = [Fraction(str(weight)) for weight in weights]
-    return [weight / sum(exact) for weight in exact]
-
-
-def training_batch(
-    tokens: Tokens, *, seed: int, step: int, batch_size: int, seq_len: int, rows: slice = slice(None)
-) -> tuple[Tensor, Tensor]:
-    """`(inputs, targets)`, int64 `[rows, seq_len]`: those rows of the batch that `step` has over all ranks.
-
-    An epoch cuts the tokens into adjoining windows at a random offset, and visits each once in random order.
-    """
-    return Mixture([tokens], [1]).batch(seed=seed, step=step, batch_size=batch_size, seq_len=seq_len, rows=rows)
-
-
-def _sequence(tokens: Tokens, seed: int, index: int, seq_len: int) -> np.ndarray:
-    """The `seq_len + 1` ids of the `index`-th sequence that is drawn from `tokens`."""
-    check_training(len(tokens), seq_len)
-    # One window fewer than would fit, so that every offset gives the same number of them.
-    windows = max(len(tokens) // seq_len - 1, 1)
-    epoch, position = divmod(index, windows)
-    offset, *keys = struct.unpack("<8Q", hashlib.blake2b(f"{seed} {epoch}".encode()).digest())
-    start = offset % (len(tokens) - windows * seq_len) + _shuffled(position, windows, keys) * seq_len
-    return np.asarray(tokens[start : start + seq_len + 1])
-
-
 def document_ids(inputs: Tensor, end_id: int) -> Tensor:
     """Which document of its row each token of `inputs` `[rows, seq_len]` is in; int64 of the same shape.
 
     An end token opens the next document, as it does in generation. So no target depends on another document.
     """
     return torch.cumsum(inputs == end_id, dim=-1)
+
+
+class Documents(NamedTuple):
+    """How documents are told apart: by the end token, by a start token, or by a token file's index."""
+
+    end_id: int
+    start_id: int | None = None
+
+    def starts(self, tokens: Tokens) -> np.ndarray:
+        """bool `[len(tokens)]`: where a document opens. What directly follows an end token is in that one's."""
+        ids = np.asarray(tokens)
+        starts = np.zeros(len(ids), bool) if self.start_id is None else ids == self.start_id
+        if isinstance(tokens, ShardedTokens):
+            starts[tokens.indexed_documents()] = True
+        ends = ids == self.end_id
+        starts[1:] &= ~ends[:-1]
+        return starts | ends
+
+    def found_in(self, tokens: Tokens) -> bool:
+        """Whether one document ends and another begins anywhere in `tokens`."""
+        tokens = tokens[1:-1]
+        blocks = (tokens[start : start + _SCAN_TOKENS] for start in range(0, len(tokens), _SCAN_TOKENS))
+        return any(self.starts(block).any() for block in blocks)
+
+    def missing(self, source: object, tokens: Tokens) -> str:
+        """For the message of one who needs documents in `tokens`, and has not found them."""
+        if not isinstance(tokens, ShardedTokens):
+            return f"finds one document in {source}: give each its own record or file"
+        marks = f"end token ({self.end_id})" + ("" if self.start_id is None else f", start token ({self.start_id})")
+        return f"finds no {marks} or index of documents in {source}: name the tokenizer that made it"
+
+
+def make_batch(windows: Sequence[Tokens], seq_len: int, documents: Documents | None = None) -> Batch:
+    """A row for each window of up to `seq_len + 1` tokens. Past its end, inputs are 0 and targets -100."""
+    inputs = np.zeros((len(windows), seq_len), np.int64)
+    targets, starts = np.full_like(inputs, IGNORE_INDEX), np.zeros_like(inputs, bool)
+    for row, window in enumerate(windows):
+        ids = np.asarray(window)
+        real = max(len(ids) - 1, 0)
+        inputs[row, :real], targets[row, :real] = ids[:-1], ids[1:]
+        if documents:
+            starts[row, :real] = documents.starts(window)[:real]
+    numbers = torch.from_numpy(starts).cumsum(-1) if documents else None
+    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), numbers)
 
 
 def validation_windows(tokens: Tokens, seq_len: int) -> int:
@@ -145,30 +115,40 @@ def validation_batch(tokens: Tokens, windows: Sequence[int], seq_len: int) -> tu
 
     A window beyond the last is all padding, which lets every rank run the same number of batches.
     """
-    inputs = np.zeros((len(windows), seq_len), np.int64)
-    targets = np.full_like(inputs, IGNORE_INDEX)
-    for row, window in enumerate(windows):
-        if window < 0:
-            raise UsageError(f"validation window {window} does not exist; they count from 0")
-        span = np.asarray(tokens[window * seq_len : (window + 1) * seq_len + 1])
-        real = max(len(span) - 1, 0)
-        inputs[row, :real], targets[row, :real] = span[:-1], span[1:]
-    return torch.from_numpy(inputs), torch.from_numpy(targets)
+    if min(windows, default=0) < 0:
+        raise UsageError(f"validation window {min(windows)} does not exist; they count from 0")
+    return make_batch([_validation_window(tokens, window, seq_len) for window in windows], seq_len)[:2]
 
 
-def _shuffled(position: int, count: int, keys: list[int]) -> int:
-    """Entry `position` of a keyed permutation of `range(count)`, without building it.
+@dataclass
+class ValidationLoader:
+    """One rank's `rows` of `limit` batches spread evenly over `tokens`, or of all of them.
 
-    Each round is a bijection on `bits` bits. Repeating them until the result is in range keeps it one.
+    Every rank gets the same number of batches, padded with targets that the loss ignores.
     """
-    bits = max((count - 1).bit_length(), 4)
-    mask, half = (1 << bits) - 1, bits // 2
-    while True:
-        for key in keys[:4]:
-            position = (position * (key | 1) + (key >> 32)) & mask
-            position ^= position >> half
-        if position < count:
-            return position
+
+    tokens: Tokens
+    seq_len: int
+    batch_size: int
+    rows: slice
+    limit: int | None = None
+    documents: Documents | None = None
+
+    def __len__(self) -> int:
+        batches = -(-validation_windows(self.tokens, self.seq_len) // self.batch_size)
+        return batches if self.limit is None else min(batches, self.limit)
+
+    def __iter__(self) -> Iterator[Batch]:
+        total = validation_windows(self.tokens, self.seq_len)
+        count = min(total, len(self) * self.batch_size)
+        for first in range(0, count, self.batch_size):
+            positions = range(first, first + self.batch_size)[self.rows]
+            windows = [_validation_window(self.tokens, at * total // count, self.seq_len) for at in positions]
+            yield make_batch(windows, self.seq_len, self.documents)
+
+
+def _validation_window(tokens: Tokens, window: int, seq_len: int) -> Tokens:
+    return tokens[window * seq_len : (window + 1) * seq_len + 1]
 
 
 def _check_seq_len(seq_len: int) -> None:

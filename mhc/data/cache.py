@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from filelock import FileLock
@@ -24,6 +25,7 @@ _HEADER_BYTES = _FIELDS.size + 4
 
 # Some ids, and how many documents begin in them.
 Block = tuple[np.ndarray, int]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +33,8 @@ class Corpus:
     """A tokenised corpus.
 
     Attributes:
-        tokens: A read-only map of uint16 or uint32 ids; for several token files, a sequence that slices like one.
-        documents: How many there are. A token file counts as one.
+        tokens: A read-only map of uint16 or uint32 ids; for token files, a sequence that slices like one.
+        documents: How many there are. A token file without an index counts as one.
         sha256: That of the ids as little-endian uint32.
     """
 
@@ -42,19 +44,25 @@ class Corpus:
 
 
 def cached(key: str, vocab_size: int, blocks: Callable[[], Iterable[Block]]) -> Corpus:
-    """The entry `key`, built from `blocks()` if it is missing or damaged. Other processes wait for it."""
+    """The entry `key`, built from `blocks()` if it is missing or damaged."""
+    id_bytes = 2 if vocab_size <= 2**16 else 4
+    return built_once(f"{key}.v{FORMAT_VERSION}.tokens", _open, lambda path: _write(path, id_bytes, blocks()))
+
+
+def built_once(name: str, read: Callable[[Path], T | None], write: Callable[[Path], T]) -> T:
+    """`read` the cache's file `name`, or `write` it if that gives None. Other processes wait for it."""
     folder = cache_dir() / "tokens"
-    path = folder / f"{key}.v{FORMAT_VERSION}.tokens"
+    path = folder / name
     try:
-        if corpus := _open(path):
-            return corpus
+        if found := read(path):
+            return found
         private_folder(folder.name)
         with FileLock(path.with_suffix(".lock")):
-            if corpus := _open(path):
-                return corpus
+            if found := read(path):
+                return found
             for left_by_a_kill in folder.glob(f".{path.name}.*.partial"):
                 left_by_a_kill.unlink()
-            return _write(path, 2 if vocab_size <= 2**16 else 4, blocks())
+            return write(path)
     except OSError as error:
         raise UsageError(
             f"cannot write the token cache in {folder} ({error}); make room, or set MHC_CACHE_DIR to a "

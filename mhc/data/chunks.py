@@ -35,15 +35,18 @@ class _Piece(NamedTuple):
 
 
 def tokenize(documents: Iterable[Iterable[str]], tokenizer: Tokenizer) -> Iterator[Block]:
-    """The ids of documents, each given in chunks, with the end token between those that are not empty."""
+    """The ids of documents, each given in chunks, with the separator between those that are not empty."""
     pieces = (piece for chunks in documents for piece in _pieces(chunks, tokenizer))
-    end, begun = np.array([tokenizer.end_id], np.uint32), False
+    prefix, begun = np.array(tokenizer.prefix, np.uint32), False
+    end = np.array(tokenizer.separator[: len(tokenizer.separator) - len(prefix)], np.uint32)
     unknown, characters = 0, set[str]()
     for batch in _batches(pieces):
         parts = []
         for piece, ids in zip(batch, tokenizer.encode_batch([p.lead + p.text for p in batch]), strict=True):
             if piece.begins_document and begun:
                 parts.append(end)
+            if piece.begins_document and len(prefix) and not np.array_equal(ids[: len(prefix)], prefix):
+                parts.append(prefix)
             parts.append(_without_lead(piece, ids, tokenizer) if piece.lead else ids)
             begun = True
         block = np.concatenate(parts)

@@ -1,12 +1,10 @@
-"""From a path to a corpus: which reader takes each file, and the key that the tokens are cached under."""
+"""From a path to a corpus, and the key that its tokens are cached under."""
 
 import hashlib
 import json
-import re
 import warnings
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, suppress
-from itertools import chain
+from contextlib import closing
 from pathlib import Path
 
 from tqdm import tqdm
@@ -14,25 +12,13 @@ from tqdm import tqdm
 from mhc.data import stat_cache
 from mhc.data.cache import Block, Corpus, cached
 from mhc.data.chunks import tokenize
-from mhc.data.compression import COMPRESSED_SUFFIXES, Progress, unpacked
-from mhc.data.pretokenized import id_blocks, mapped
-from mhc.data.records import json_texts, parquet_texts, table_texts
-from mhc.data.sources import Source, find_files, without
-from mhc.data.text import codec_name, read_text
+from mhc.data.compression import Progress
+from mhc.data.duplicates import distinct_files
+from mhc.data.pretokenized import id_blocks, in_place
+from mhc.data.reader import Reader
+from mhc.data.sources import Source
 from mhc.data.tokenizer import Tokenizer
 from mhc.errors import UsageError
-
-_KINDS = {
-    ".bin": "ids",
-    ".parquet": "parquet",
-    **dict.fromkeys([".json", ".jsonl", ".jsonlines", ".ndjson"], "json"),
-    **dict.fromkeys([".csv", ".tsv"], "columns"),
-    **dict.fromkeys([".txt", ".md"], "text"),
-}
-_LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
-
-# Each file, with its kind: a value of `_KINDS`, "table" for columns read as text, or None.
-Kinds = dict[Path, str | None]
 
 
 def prepare(
@@ -44,41 +30,51 @@ def prepare(
     progress: bool = True,
     vocab_size: int | None = None,
     exclude: Source = None,
-    tables_as_text: bool = False,
 ) -> Corpus:
-    """The tokens of files, folders or globs, from the cache if it has them.
+    """The tokens of files, folders or globs, from the cache if it has them. A file's copies are left out.
 
     Args:
         path: A file, a folder or a glob; a list of those; or None for the default corpus.
         tokenizer: See `load_tokenizer`.
         text_field: The key or column with the text in JSON, CSV, TSV and Parquet.
-        encoding: That of the files that are not Unicode.
+        encoding: That of the files that have no byte-order mark.
         progress: Whether to show a progress bar.
         vocab_size: The ids of `.bin` files must lie below it. By default it is the tokenizer's.
         exclude: Validation files to leave out, named as `path` is.
-        tables_as_text: Read a CSV or TSV file as one document, separators and all.
     """
-    files = find_files(path) if exclude is None else without(find_files(path), exclude)
-    kinds = {file: _kind(file, tables_as_text) for file in files}
-    field, codec = str(text_field), codec_name(encoding)
-    pretokenized = _holds_ids(kinds)
+    reader = Reader(text_field, encoding)
+    (files,), _ = distinct_files([path], [] if exclude is None else [exclude], reader)
+    return read_corpus(files, reader, tokenizer, vocab_size, progress)
+
+
+def read_corpus(
+    files: list[Path], reader: Reader, tokenizer: Tokenizer, vocab_size: int | None, progress: bool
+) -> Corpus:
+    """The tokens of `files`, as `distinct_files` gives them."""
+    files = list(dict.fromkeys(files))
+    pretokenized = reader.holds_ids(files)
     bound = vocab_size if pretokenized and vocab_size is not None else tokenizer.vocab_size
-    empty = UsageError(f"the corpus {path} is empty: it gives no tokens. Give files that hold text")
+    name = f"{files[0]} (with {len(files) - 1:,} more)" if files[1:] else files[0]
+    empty = UsageError(f"the corpus {name} is empty: it gives no tokens. Give files that hold text")
     if pretokenized and all(file.suffix.lower() == ".bin" for file in files):
         with closing(_tracked(files, "Checking the token ids", progress)) as tracked:
-            if corpus := mapped(files, tracked, bound):
+            if corpus := in_place({file: reader.index(file) for file in files}, tracked, bound):
                 return corpus
         raise empty
+    if indexed := next(filter(reader.index, files), None):
+        raise UsageError(f"{indexed} has an index, so it is read where it lies: unpack the compressed token files")
 
-    stamps = stat_cache.stamps(files)
-    options = [bound] if pretokenized else [tokenizer.state() | {"name": ""}, field, codec]
-    key = stat_cache.remembered([options, list(kinds.values())], files, lambda: _key(kinds, options, codec, progress))
+    stamps, kinds = stat_cache.stamps(files), [reader.kind(file) for file in files]
+    options: list = [bound] if pretokenized else [tokenizer.identity(), reader.text_field, reader.encoding]
+    if reader.encoding and reader.version >= 3 and not pretokenized:  # Earlier versions let UTF-8 overrule it.
+        options.append("strict")
+    key = stat_cache.remembered([options, kinds], files, lambda: _key(files, kinds, options, progress))
 
     def blocks() -> Iterator[Block]:
         count = 0
         # Closed here, so that the bar is gone before an error is printed.
         with stat_cache.warnings_kept(key), closing(_tracked(files, "Tokenising", progress)) as tracked:
-            documents = _documents(tracked, kinds, field, codec)
+            documents = _documents(tracked, reader, tokenizer)
             for ids, begun in id_blocks(tracked, bound) if pretokenized else tokenize(documents, tokenizer):
                 count += len(ids)
                 yield ids, begun
@@ -91,49 +87,14 @@ def prepare(
     return corpus
 
 
-def text_bytes(path: Source, *, text_field: str = "text", encoding: str | None = None) -> int | None:
-    """The size in UTF-8 of the documents that `prepare` reads, or None if they are token files."""
-    with warnings.catch_warnings(action="ignore"):  # `prepare` gives them.
-        kinds = {file: _kind(file) for file in find_files(path)}
-        if _holds_ids(kinds):
-            return None
-        documents = _documents(_tracked(list(kinds), "", False), kinds, str(text_field), codec_name(encoding))
-        return sum(len(chunk.encode()) for chunk in chain.from_iterable(documents))
-
-
-def _kind(file: Path, tables_as_text: bool = False) -> str | None:
-    """What the name says that the file holds, if it says."""
-    suffixes = [suffix for suffix in Path(file.name.lower()).suffixes if suffix not in COMPRESSED_SUFFIXES]
-    before, last = ["", "", *suffixes][-2:]
-    if last == ".txt" and _KINDS.get(before) == "json":  # Notepad saves corpus.jsonl as corpus.jsonl.txt.
-        return "json"
-    return "table" if tables_as_text and _KINDS.get(last) == "columns" else _KINDS.get(last)
-
-
-def _holds_ids(kinds: Kinds) -> bool:
-    example = {kind == "ids": file for file, kind in kinds.items()}
-    if len(example) == 2:
-        raise UsageError(
-            f"the corpus mixes token files ({example[True]}) with others ({example[False]}); "
-            "choose one sort, with a glob such as 'folder/*.bin'"
-        )
-    return True in example
-
-
-def _is_parquet(file: Path, kind: str | None) -> bool:
-    with unpacked(file) as (content, _):
-        return kind == "parquet" or (kind is None and content.read(5) == b"PAR1\x15")
-
-
-def _key(kinds: Kinds, options: list, codec: str | None, progress: bool) -> str:
+def _key(files: list[Path], kinds: list[str | None], options: list, progress: bool) -> str:
     key = hashlib.sha256(json.dumps(options, sort_keys=True).encode())
-    for file, _ in _tracked(list(kinds), "Looking in the cache", progress, delay=2):
-        # A file that is not what its name says is refused now, and not hours into tokenising.
-        if not _is_parquet(file, kinds[file]) and kinds[file] != "ids":
-            with warnings.catch_warnings(action="ignore"):
-                next(read_text(file, codec, lambda position: None), "")
-        with file.open("rb") as stream:
-            key.update(f"{kinds[file]} {hashlib.file_digest(stream, 'sha256').hexdigest()}".encode())
+    for (file, _), kind in zip(_tracked(files, "Looking in the cache", progress, delay=2), kinds, strict=True):
+        try:
+            with file.open("rb") as stream:
+                key.update(f"{kind} {hashlib.file_digest(stream, 'sha256').hexdigest()}".encode())
+        except OSError as error:
+            raise UsageError(f"cannot read {file}: {error.strerror}") from error
     return key.hexdigest()
 
 
@@ -155,42 +116,26 @@ def _tracked(
             done += size
 
 
-def _documents(
-    files: Iterable[tuple[Path, Progress]], kinds: Kinds, field: str, codec: str | None
-) -> Iterator[Iterable[str]]:
+def _documents(files: Iterable[tuple[Path, Progress]], reader: Reader, tokenizer: Tokenizer) -> Iterator[Iterable[str]]:
     """Each document as its chunks: a record of a file of records, or a whole text file."""
+
+    def checked(file: Path, text: str, record: bool) -> str:
+        try:
+            tokenizer.check_text(text, record=record)
+        except UsageError as error:
+            raise UsageError(f"{file}: {error}") from None
+        return text
+
     plain, with_records = None, False
     for file, advance in files:
-        kind = kinds[file]
-        if _is_parquet(file, kind):
-            records = parquet_texts(file, field, advance)
-        elif kind == "columns":
-            records = table_texts(file, read_text(file, codec, advance, by_line=True), field)
-        else:
-            rest = read_text(file, codec, advance)
-            first = next(rest, "")
-            chunks = chain([first] if first else [], rest)
-            if kind == "json" or (kind is None and _starts_with_record(file, first, field)):
-                records = json_texts(file, chunks, field)
+        for document in reader.documents(file, advance):
+            if isinstance(document, str):
+                with_records = True
+                yield [checked(file, document, True)]
             else:
-                if _LOOKS_LIKE_JSON.match(first):
-                    warnings.warn(
-                        f"{file} is read as plain text, markup and all; to take one field of each record, "
-                        "name it *.jsonl",
-                        stacklevel=2,
-                    )
-                plain = file if first else plain
-                yield chunks
-                continue
-        with_records = True
-        yield from ([text] for text in records)
+                plain = file
+                yield (checked(file, chunk, False) for chunk in document)
     if plain and with_records:  # As a data set's README would be.
         warnings.warn(
             f"the corpus has plain text, such as {plain}, beside its records; a glob can leave it out", stacklevel=2
         )
-
-
-def _starts_with_record(file: Path, chunk: str, field: str) -> bool:
-    with suppress(UsageError):
-        return chunk.lstrip().startswith("{") and bool(next(json_texts(file, iter([chunk]), field), ""))
-    return False

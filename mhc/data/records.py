@@ -20,6 +20,7 @@ _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
 # Objects become tuples of pairs, so that a doubled key shows. `int` would refuse very long numbers.
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=float)
 _HEADER_LINES = 100
+_HEADER_CHARS = 2**20
 _BAD_ROW = ". The file is cut off, or a cell with a separator, a quote or a line end is not quoted; fix the row"
 
 
@@ -51,25 +52,42 @@ def json_texts(path: Path, chunks: Iterator[str], field: str) -> Iterator[str]:
             line, start = line + buffer.count("\n", start, end), end
 
 
-def table_texts(path: Path, lines: Iterator[str], field: str) -> Iterator[str]:
-    """The column `field` of a CSV or TSV file. Empty rows, and the header when it comes again, are skipped."""
+def table_texts(path: Path, lines: Iterator[str], field: str, always_quoted: bool = True) -> Iterator[str]:
+    """The column `field` of a CSV or TSV file. Empty rows, and the header when it comes again, are skipped.
+
+    Many writers of TSV quote nothing. Without `always_quoted`, a row that may as well be several is refused.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = (line.rstrip("\x1a") for line in lines)
     head = list(islice(lines, _HEADER_LINES))
-    if not "".join(head).strip():
+    if not any(map(str.strip, head)):
         return
     above, dialect = _find_header(path, head, field)
     rows, line = csv.reader(chain(head[above:], lines), strict=True, **dialect), above + 1
+    separator = dialect["delimiter"]
     with _located(lambda: f"{path}, line {line}"):
         header = next(rows)
         column, width = _find_field(header, field), _filled(header)
+        fewest = max(column + 1, min(width, 2))
         line += rows.line_num
         for row in rows:
+            last = above + rows.line_num
             if _filled(row) and [cell.lstrip("\ufeff") for cell in row] != header:
-                if len(row) <= column or (len(row) < min(width, 2)) or _filled(row) > len(header):
+                if len(row) < fewest or _filled(row) > len(header):
                     raise csv.Error(f"the row has {len(row)} cells and the header has {len(header)}")
+                if last > line and not always_quoted and _may_be_rows(row, separator, width, fewest):
+                    raise ValueError(
+                        f"a cell opens with a quote that closes on line {last}, so these lines may be one row or "
+                        "several. If the file's cells are quoted, name it *.csv; if not, save it as JSON Lines"
+                    )
                 yield row[column]
-            line = above + rows.line_num + 1
+            line = last + 1
+
+
+def _may_be_rows(row: list[str], separator: str, width: int, fewest: int) -> bool:
+    """Whether each line of `row` has the cells of a row: the header's `width`, unless rows are short here."""
+    cells = width if len(row) >= width else fewest
+    return all(line.count(separator) + 1 >= cells for line in separator.join(row).split("\n") if line.strip())
 
 
 def parquet_texts(path: Path, field: str, progress: Progress) -> Iterator[str]:
@@ -98,6 +116,11 @@ def _located(place: Callable[[], str]) -> Iterator[None]:
     except UsageError:
         raise
     except (ValueError, RecursionError, csv.Error) as error:
+        if str(error).startswith("field larger"):
+            raise UsageError(
+                f"{place()}: a cell is past the limit of {MAX_RECORD_CHARS:,} characters, or its quote never closes; "
+                "fix the row, or save that text as a file of its own"
+            ) from None
         raise UsageError(f"{place()}: {error}{_BAD_ROW if isinstance(error, csv.Error) else ''}") from None
 
 
@@ -105,7 +128,7 @@ def _find_header(path: Path, lines: list[str], field: str) -> tuple[int, dict[st
     """The line that has `field` for a cell, and the dialect in which it does. What is above it is a title."""
     found: dict[int, tuple[int, dict[str, Any]]] = {}
     for (index, line), separator in product(enumerate(lines), ",;\t|"):
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        cells = next(csv.reader([line[:_HEADER_CHARS]], delimiter=separator, skipinitialspace=True), [])
         if _matches(cells, field):
             # A table of one column has no separator, so its cells may hold any of them.
             dialect = {"delimiter": separator if cells[1:] else "\0", "skipinitialspace": f"{separator} " in line}

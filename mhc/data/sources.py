@@ -4,8 +4,6 @@ import glob
 import os
 import re
 import sysconfig
-import warnings
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -19,17 +17,10 @@ Source = str | os.PathLike[str] | Sequence["Source"] | None
 
 
 def find_files(source: Source) -> list[Path]:
-    """Each file once: a list's entries in their order, and the files of each entry sorted by path."""
+    """A list's entries in their order, and the files of each entry sorted by path. A file may come twice."""
     if source is None:
         return _standard_library()
-    files = Counter(_named(source))
-    if repeated := [file for file, count in files.items() if count > 1]:
-        warnings.warn(
-            f"{_some(repeated)} is named more than once, and is read once. To see more of a source, give "
-            "data.weights, as in data.path=[a,b] data.weights=[3,1]",
-            stacklevel=2,
-        )
-    return list(files)
+    return [file for name in entries(source) for file in _files_of(os.path.expanduser(name))]
 
 
 def entries(source: Source) -> list[str]:
@@ -43,55 +34,25 @@ def entries(source: Source) -> list[str]:
     return names
 
 
-def without(files: list[Path], held_out: Source) -> list[Path]:
-    """`files` less the validation files `held_out`, under whatever name or link either reaches them."""
-    barred = {_inode(file) for file in _named(held_out)}
-    inside = dict.fromkeys(file for file in files if _inode(file) in barred)
-    if len(inside) == len(files):
-        warnings.warn(f"{_some(files)} is both trained and validated on, so val_loss is a training loss", stacklevel=2)
-        return files
-    if inside:
-        warnings.warn(f"{_some(list(inside))} is in data.val_path, so it is left out of training", stacklevel=2)
-    return [file for file in files if file not in inside]
-
-
-def warn_of_overlap(sources: Sequence[Source]) -> None:
-    """What one source holds out for validation, another that has the same file may train on."""
-    seen: set[tuple[int, int]] = set()
-    for source in sources:
-        files = {_inode(file): file for file in _named(source)}
-        if shared := [file for inode, file in files.items() if inode in seen]:
-            warnings.warn(
-                f"{_some(shared)} is in two sources, so one may train on what the other holds out", stacklevel=2
-            )
-        seen.update(files)
-
-
-def _named(source: Source) -> list[Path]:
-    return [file for name in entries(source) for file in _files_of(os.path.expanduser(name))]
-
-
-def _inode(file: Path) -> tuple[int, int]:
-    status = file.stat()
-    return status.st_dev, status.st_ino
-
-
-def _some(files: list[Path]) -> str:
-    return f"{files[0]} (with {len(files) - 1:,} more)" if files[1:] else str(files[0])
-
-
 def _files_of(name: str) -> list[Path]:
     # A name that exists is taken literally, brackets and all.
     matches = [Path(name)] if os.path.lexists(name) else _glob(Path(name))
+    if not matches and os.path.exists(f"{name}.idx"):  # Megatron names a pair of files by their prefix.
+        matches = [Path(f"{name}.idx")]
     if not matches:
         raise UsageError(f"the corpus {name} does not exist: no file, folder or glob match (in {Path.cwd()})")
     try:
-        files = sorted({file for match in matches for file in _walk(match)}, key=lambda file: file.parts)
+        files = sorted({_indexed(file) for match in matches for file in _walk(match)}, key=lambda file: file.parts)
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
     if not files:
         raise UsageError(f"the corpus {name} is empty: it has no files, hidden ones aside")
     return files
+
+
+def _indexed(file: Path) -> Path:
+    """An index stands for the token file that it describes."""
+    return file.with_suffix(".bin") if file.suffix == ".idx" and file.with_suffix(".bin").is_file() else file
 
 
 def _glob(pattern: Path) -> list[Path]:

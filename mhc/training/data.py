@@ -1,172 +1,239 @@
-"""The Lightning data module. A batch depends on the seed and the step alone, so a run resumes exactly."""
+"""The Lightning data module: a run's corpus, its position in it, and its validation sets."""
 
 import hashlib
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 
-from mhc import data
-from mhc.config import Config
+from mhc.config import Config, with_defaults
 from mhc.config.schema import DataConfig
-from mhc.data.batches import Batch, check_training, shares
-from mhc.data.shards import Tokens
-from mhc.data.sources import Source, source_names, warn_of_overlap
+from mhc.data import Corpus, Mixture, Tokenizer, split, tokenizer_from_state, validation_windows
+from mhc.data.batches import Batch, Documents, ValidationLoader, check_training, make_batch
+from mhc.data.corpus import read_corpus
+from mhc.data.duplicates import distinct_files
+from mhc.data.reader import READER_VERSION, Reader
+from mhc.data.sampler import Sampler, shares
+from mhc.data.shards import ShardedTokens, Tokens
+from mhc.data.sources import Source, source_names
 from mhc.errors import UsageError
 from mhc.formats.load import find_tokenizer
-from mhc.training.ranks import launcher_rank
+from mhc.training import ranks
+
+Header = Mapping[str, Any]  # a checkpoint's
 
 
-@dataclass
-class ValidationLoader:
-    """One rank's `rows` of `limit` batches spread evenly over `tokens`, or of all of them.
-
-    Every rank gets the same number of batches, padded with targets that the loss ignores.
-    With `end_id`, the batches have document ids.
-    """
-
-    tokens: Tokens
-    seq_len: int
-    batch_size: int
-    rows: slice
-    limit: int | None = None
-    end_id: int | None = None
-
-    def __len__(self) -> int:
-        batches = -(-data.validation_windows(self.tokens, self.seq_len) // self.batch_size)
-        return batches if self.limit is None else min(batches, self.limit)
-
-    def __iter__(self) -> Iterator[Batch]:
-        total = data.validation_windows(self.tokens, self.seq_len)
-        count = min(total, len(self) * self.batch_size)
-        for first in range(0, count, self.batch_size):
-            windows = [position * total // count for position in range(first, first + self.batch_size)[self.rows]]
-            yield _with_documents(data.validation_batch(self.tokens, windows, self.seq_len), self.end_id)
+class _Splits(NamedTuple):
+    train: Mixture
+    val: dict[str, Tokens]
+    val_shares: dict[str, float]
+    identity: dict[str, Any]
 
 
 class TextData(LightningDataModule):
     """The corpus that `data.*` describes. Building this reads and checks it.
 
+    With the `header` of the checkpoint that the run resumes from, it is read as that run read it, with that run's
+    tokenizer, and training continues at that run's position.
+
     Attributes:
         val_shares: Each validation set's name, and its share of `val_loss`.
-        val_limit: How many batches `val_dataloader` takes of each; None is all.
         shard: `(index, count)`: which part of a batch is this rank's. By default its rank and the world size.
         identity: What a checkpoint must agree with.
     """
 
     trainer: Trainer
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, header: Header | None = None) -> None:
         super().__init__()
-        self.settings, self.seed = config.data, config.seed
-        self.seq_len: int = self.settings.seq_len
-        self.batch_size: int = self.settings.batch_size
-        self.val_limit: int | None = config.trainer.limit_val_batches
+        self.config, self.seq_len, self.batch_size = config, config.data.seq_len, config.data.batch_size
         self.shard: tuple[int, int] | None = None
-        self.tokenizer = find_tokenizer(str(self.settings.tokenizer))
+        if header is not None and "corpus" not in header:  # Weights alone, which no run can resume from.
+            header = None
+        self.tokenizer = _tokenizer(config.data, header)
         self.vocab_size: int = config.model.get("vocab_size") or self.tokenizer.vocab_size
         if self.vocab_size < self.tokenizer.vocab_size:
             raise UsageError(
                 f"model.vocab_size={self.vocab_size} is less than the {self.tokenizer.vocab_size} ids of the "
                 f"tokenizer {self.tokenizer.name}: raise it, or leave it null"
             )
-        self._end_id = self.tokenizer.end_id if self.settings.mask_documents else None
-        self.train, self.val, self.val_shares, self.identity = self._read()
+        splits = self._read(READER_VERSION) if header is None else self._read_as_before(header["corpus"])
+        self.train, self.val, self.val_shares, self.identity = splits
+        self.documents: Documents | None = None
+        if config.data.mask_documents:
+            self.documents = Documents(self.tokenizer.end_id, self.tokenizer.start_id)
+            if header is None or not header["config"]["data"].get("mask_documents"):
+                self._check_documents(self.documents)
+        self._positions = {0: Sampler(self.train, config.seed, self.seq_len).state_dict()}
+        if header is not None and all(header["corpus"][key] == self.identity[key] for key in ("sha256", "trained")):
+            self.seek(header)
 
     @property
     def train_tokens(self) -> int:
         return len(self.train)
 
-    def adopt(self, identity: Mapping[str, Any]) -> None:
-        """Go on with a checkpoint's corpus, if that is this one as mhc 0.1 read it.
+    def position(self, step: int) -> dict[str, Any]:
+        """Where each source stood after `step` steps, as plain values. Batches fetched ahead do not count."""
+        return self._positions[step]
 
-        That version trained on validation files inside `data.path`, and read tables as plain text.
-        """
-        if identity["sha256"] == self.identity["sha256"] or self.settings.weights is not None:
-            return
-        earlier = self._read(as_released=True)
-        if earlier[-1]["sha256"] == identity["sha256"]:
-            self.train, self.val, self.val_shares, self.identity = earlier
-            warnings.warn(
-                "this run goes on with the corpus that it began with: tables are read as plain text, and files "
-                "of data.val_path that lie inside data.path are trained on",
-                stacklevel=2,
-            )
+    def seek(self, header: Header) -> None:
+        """Take the position of a checkpoint of this corpus."""
+        step, position = header["global_step"], header.get("data_position")
+        if position is None:  # Before positions were stored, each followed from the step and the config.
+            saved = with_defaults(header["config"])
+            mixture = Mixture(self.train.sources, saved["data"]["weights"] or [1])
+            drawn = step * saved["data"]["batch_size"]
+            position = Sampler(mixture, saved["seed"], saved["data"]["seq_len"], drawn).state_dict()
+        self._positions[step] = position
 
     def train_dataloader(self) -> Iterator[Batch]:
         """This rank's share of each step's batch, from the trainer's present step on."""
-        shape: dict[str, Any] = {"batch_size": self.batch_size, "seq_len": self.seq_len, "rows": self._rows()}
-        return (
-            _with_documents(self.train.batch(seed=self.seed, step=step, **shape), self._end_id)
-            for step in itertools.count(self.trainer.global_step)
-        )
+        sampler, first = Sampler(self.train, self.config.seed, self.seq_len), self.trainer.global_step
+        sampler.load_state_dict(self._positions[first])
+        for step in itertools.count(first + 1):
+            windows = sampler.draw(self.batch_size, self._rows())
+            finished = self.trainer.global_step
+            self._positions = {at: position for at, position in self._positions.items() if at >= finished - 1}
+            self._positions[step] = sampler.state_dict()
+            yield make_batch(windows, self.seq_len, self.documents)
 
-    def val_dataloader(self) -> list[ValidationLoader]:
+    def val_dataloader(self) -> list["_ValidationSet"]:
         """A loader for each entry of `val_shares`, in its order."""
-        return list(self.validation_loaders(self.val_limit).values())
+        return [_ValidationSet(self, name) for name in self.val_shares]
 
     def validation_loaders(self, limit: int | None = None) -> dict[str, ValidationLoader]:
+        """This rank's share of `limit` batches of each validation set, or of all of them."""
         return {
-            name: ValidationLoader(tokens, self.seq_len, self.batch_size, self._rows(), limit, self._end_id)
+            name: ValidationLoader(tokens, self.seq_len, self.batch_size, self._rows(), limit, self.documents)
             for name, tokens in self.val.items()
         }
-
-    def validation_batches(self, limit: int | None = None) -> Iterator[Batch]:
-        """The batches of all validation sets in turn."""
-        return itertools.chain.from_iterable(self.validation_loaders(limit).values())
 
     def _rows(self) -> slice:
         index, count = self.shard or (self.trainer.global_rank, self.trainer.world_size)
         share = self.batch_size // count
         return slice(index * share, (index + 1) * share)
 
-    def _read(
-        self, as_released: bool = False
-    ) -> tuple[data.Mixture, dict[str, Tokens], dict[str, float], dict[str, Any]]:
-        paths, val_paths, weights = _sources(self.settings)
+    def _read(self, version: int) -> _Splits:
+        config = self.config.data
+        reader = Reader(config.text_field, config.encoding, version)
+        paths, val_paths, weights = _sources(config)
         names, held_out = source_names(paths), [path for path in val_paths if path is not None]
-        exclude = None if as_released else held_out or None
-        trained, val, records = [], {}, []
-        for name, path, val_path in zip(names, paths, val_paths, strict=True):
-            corpus = self._prepare(path, exclude, as_released)
-            val_corpus = None if val_path is None else self._prepare(val_path, None, as_released)
+        files, val_files = distinct_files(paths, held_out, reader)
+        corpora, val_corpora = (
+            [read_corpus(each, reader, self.tokenizer, self.vocab_size, ranks.launcher_rank() == 0) for each in group]
+            for group in (files, val_files)
+        )
+        if version == READER_VERSION:
+            _check_distinct(paths, corpora, held_out, val_corpora)
+        trained, val = [], {}
+        for name, path, val_path, corpus in zip(names, paths, val_paths, corpora, strict=True):
             try:
-                if val_corpus is None:
-                    tokens, val[name] = data.split(corpus.tokens, self.settings.val_fraction, self.seq_len)
+                if val_path is None:
+                    tokens, val[name] = split(corpus.tokens, config.val_fraction, self.seq_len)
                 else:
-                    tokens, val[name] = corpus.tokens, val_corpus.tokens
+                    tokens, val[name] = corpus.tokens, val_corpora[held_out.index(val_path)].tokens
                 check_training(len(tokens), self.seq_len)
-                data.validation_windows(val[name], self.seq_len)
+                validation_windows(val[name], self.seq_len)
             except UsageError as error:
                 raise UsageError(f"in the source {path}, {error}" if paths[1:] else str(error)) from None
             trained.append(tokens)
-            records.append({"sha256": corpus.sha256, "tokens": len(corpus.tokens), "trained": len(tokens)})
-        mixture = data.Mixture(trained, weights)
+        mixture = Mixture(trained, weights)
         val_shares = {name: float(share) for name, share in zip(names, mixture.shares, strict=True)}
         if len(held_out) == len(paths) and all(path == held_out[0] for path in held_out):  # One set for all.
             val, val_shares = {"val": val[names[0]]}, {"val": 1.0}
-        return mixture, val, val_shares, _identity(names, records)
+        return _Splits(mixture, val, val_shares, _identity(names, corpora, trained) | {"reader": version})
 
-    def _prepare(self, path: Source, exclude: Source, tables_as_text: bool) -> data.Corpus:
-        return data.prepare(
-            path,
-            self.tokenizer,
-            text_field=self.settings.text_field,
-            encoding=self.settings.encoding,
-            progress=launcher_rank() == 0,
-            vocab_size=self.vocab_size,
-            exclude=exclude,
-            tables_as_text=tables_as_text,
+    def _read_as_before(self, identity: Mapping[str, Any]) -> _Splits:
+        """By the reader that gave `identity`. If none does, the caller will find that the corpus is another."""
+        outcomes: list[_Splits | UsageError] = []
+        for version in [identity["reader"]] if "reader" in identity else [2, 1]:
+            try:
+                outcomes.append(splits := self._read(version))
+            except UsageError as error:
+                outcomes.append(error)
+                continue
+            if splits.identity["sha256"] == identity["sha256"]:
+                if version != READER_VERSION and not self._reads_alike(version):
+                    warnings.warn(
+                        "this run resumes on the corpus that it began with, which a new run would read otherwise: "
+                        "a text comes twice or is also validated on, or a table or a token file is misread",
+                        stacklevel=2,
+                    )
+                return splits
+        if isinstance(outcomes[0], UsageError):
+            raise outcomes[0]
+        return outcomes[0]
+
+    def _reads_alike(self, version: int) -> bool:
+        """Whether an earlier reader takes the files that today's takes, and as the same kinds."""
+        paths, val_paths, _ = _sources(self.config.data)
+        held_out = [path for path in val_paths if path is not None]
+        reader = Reader(self.config.data.text_field, self.config.data.encoding)
+        earlier = replace(reader, version=version)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                files = distinct_files(paths, held_out, reader)
+        except UsageError:
+            return False
+        return files == distinct_files(paths, held_out, earlier) and not any(
+            earlier.kind(file) == "table" or ((index := reader.index(file)) and index.dtype != "<u2")
+            for file in itertools.chain(*files[0], *files[1])
         )
 
+    def _check_documents(self, documents: Documents) -> None:
+        """A text file is one document, so beside others it is no mistake. Of a token file nobody knows."""
+        sources = list(zip(_sources(self.config.data)[0], self.train.sources, self.train.shares, strict=True))
+        without = [(path, tokens) for path, tokens, share in sources if share and not documents.found_in(tokens)]
+        for path, tokens in without:
+            if isinstance(tokens, ShardedTokens) or len(without) == sum(bool(share) for *_, share in sources):
+                raise UsageError(f"data.mask_documents=true {documents.missing(path, tokens)}, or set it to false")
 
-def _sources(settings: DataConfig) -> tuple[list[Source], list[Source], list[float]]:
+
+@dataclass
+class _ValidationSet:
+    """`trainer.limit_val_batches` of a set, or all of it once the trainer is to stop.
+
+    It has no length, which Lightning would take only once.
+    """
+
+    data: TextData
+    name: str
+
+    def __iter__(self) -> Iterator[Batch]:
+        limit = None if self.data.trainer.should_stop else self.data.config.trainer.limit_val_batches
+        return iter(self.data.validation_loaders(limit)[self.name])
+
+
+def validation_losses(sums: list[list[Tensor]], shares: Mapping[str, float]) -> dict[str, float]:
+    """`val_loss`, and `val_loss/NAME` if there are several sets, over all ranks, which all call this.
+
+    sums: for each set in `shares`, its batches' [micro-batches, 2] of summed loss and count.
+    """
+    losses = {}
+    for name, batches in zip(shares, sums, strict=True):
+        loss, count = ranks.all_reduce_sum(torch.cat(batches)).cpu().double().sum(0)  # MPS and NPUs have no float64.
+        losses[name] = float(loss / count)
+    each = {f"val_loss/{name}": loss for name, loss in losses.items() if len(losses) > 1}
+    return {"val_loss": sum(share * losses[name] for name, share in shares.items() if share)} | each
+
+
+def _tokenizer(config: DataConfig, header: Header | None) -> Tokenizer:
+    """A resumed run keeps its own: the name may lead nowhere by now, or to other ids."""
+    saved = {} if header is None else with_defaults(header["config"])["data"]
+    if header is None or str(saved["tokenizer"]) != str(config.tokenizer):
+        return find_tokenizer(str(config.tokenizer)).reading(config.special_tokens)
+    tokenizer = tokenizer_from_state(header["tokenizer"])
+    return tokenizer if saved["special_tokens"] == config.special_tokens else tokenizer.reading(config.special_tokens)
+
+
+def _sources(config: DataConfig) -> tuple[list[Source], list[Source], list[float]]:
     """Each source's path, validation path and weight. Without weights, a list of paths is one source."""
-    path, val_path, weights = settings.path, settings.val_path, settings.weights
+    path, val_path, weights = config.path, config.val_path, config.weights
     if weights is None:
         return [path], [val_path], [1]
     paths = path if isinstance(path, list) else [path]
@@ -179,12 +246,23 @@ def _sources(settings: DataConfig) -> tuple[list[Source], list[Source], list[flo
             f"data.val_path has {len(val_paths)} entries and data.path has {len(paths)}: with data.weights, give "
             "one for each source (null holds out its end), or one path for all"
         )
-    if paths[1:] and None in val_paths:
-        warn_of_overlap(paths)
     return paths, val_paths, weights
 
 
-def _identity(names: list[str], records: list[dict[str, Any]]) -> dict[str, Any]:
+def _check_distinct(paths: list[Source], corpora: list[Corpus], held_out: list[Source], val: list[Corpus]) -> None:
+    """Files that differ can give the same tokens: a text and its token file, or a file and its parts."""
+    names = {corpus.sha256: f"data.val_path={path}" for path, corpus in zip(held_out, val, strict=True)}
+    for path, corpus in zip(paths, corpora, strict=True):
+        if corpus.sha256 in names:
+            raise UsageError(f"the source {path} has the same tokens as {names[corpus.sha256]}: leave one out")
+        names[corpus.sha256] = f"the source {path}"
+
+
+def _identity(names: list[str], corpora: list[Corpus], trained: list[Tokens]) -> dict[str, Any]:
+    records: list[dict[str, Any]] = [
+        {"sha256": corpus.sha256, "tokens": len(corpus.tokens), "trained": len(tokens)}
+        for corpus, tokens in zip(corpora, trained, strict=True)
+    ]
     if len(records) == 1:
         return records[0]
     return {
@@ -193,7 +271,3 @@ def _identity(names: list[str], records: list[dict[str, Any]]) -> dict[str, Any]
         "trained": sum(record["trained"] for record in records),
         "sources": [{"name": name} | record for name, record in zip(names, records, strict=True)],
     }
-
-
-def _with_documents(batch: tuple[Tensor, Tensor], end_id: int | None) -> Batch:
-    return Batch(*batch, None if end_id is None else data.document_ids(batch[0], end_id))

@@ -21,14 +21,9 @@ every_format = pytest.mark.parametrize(("suffix", "compress"), COMPRESSORS.items
 
 
 @every_format
-def test_compression_is_told_by_content(write, read, suffix, compress):
+def test_every_format_is_unpacked(write, read, suffix, compress):
     assert read(write(f"a.jsonl.{suffix}", compress(b'{"text": "a"}\n{"text": "b"}\n'))) == ["a", "b"]
     assert read(write("misnamed.txt", compress(TEXT.encode()))) == [TEXT]
-    assert read(write("misnamed.txt.xz", compress(TEXT.encode()))) == [TEXT]
-
-
-def test_text_may_begin_with_the_letters_of_bzip2s_signature(write, read):
-    assert read(write("a.txt", "BZh9 is base64 here")) == ["BZh9 is base64 here"]
 
 
 def test_zstd_may_begin_with_a_skippable_frame_and_have_a_long_window(write, read):
@@ -41,7 +36,7 @@ def test_zstd_may_begin_with_a_skippable_frame_and_have_a_long_window(write, rea
 @pytest.mark.parametrize("name", ["1.txt.gz", "1.jsonl.zst", "1.bin.xz", "1.parquet.BZ2", "1.csv.gzip"])
 @pytest.mark.parametrize("content", ["<!DOCTYPE html>\n<h1>404</h1>", '{"text": "rate limit"}', "Not Found", ""])
 def test_a_failed_download_is_not_an_archive(write, read, name, content):
-    with pytest.raises(UsageError, match=f"{name} is not an archive"):
+    with pytest.raises(UsageError, match=f"{name} is .*not what its name says"):
         read(write(name, content))
 
 

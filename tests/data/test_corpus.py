@@ -54,7 +54,8 @@ def bytes_read():
 
 @pytest.mark.parametrize("names", [["a.txt"], ["a.bin"], ["a.bin", "b.bin"]])
 def test_a_cached_start_reads_neither_the_corpus_nor_its_tokens(write, prepare, names):
-    paths = [write(name, b"a\0b\0" * 10**5 if name.endswith("bin") else "ab" * 2 * 10**5) for name in names]
+    content = b"a\0b\0" * 10**5 if names[0].endswith("bin") else b"ab" * 2 * 10**5
+    paths = [write(name, content * copies) for copies, name in enumerate(names, 1)]
     start = bytes_read()
     first = prepare(paths)
     middle = bytes_read()
@@ -64,9 +65,9 @@ def test_a_cached_start_reads_neither_the_corpus_nor_its_tokens(write, prepare, 
 
 
 def test_a_warning_is_given_at_every_start(write, prepare):
-    path = write("a.txt", '{"text": "a record"}')
+    path = [write("README.md", "About"), write("a.jsonl", '{"text": "a record"}')]
     for _ in range(2):
-        with pytest.warns(UserWarning, match="read as plain text"):
+        with pytest.warns(UserWarning, match="beside its records"):
             prepare(path)
 
 
@@ -78,7 +79,7 @@ def test_a_cache_that_can_keep_no_memos_still_serves(write, read, cache):
 def test_an_entry_is_not_used_for_a_file_that_is_now_refused(write, read, cache):
     """mhc 0.1 took an error page for a document, and stored it under this same key."""
     read(write("page.txt", "<html>404</html>"))
-    with pytest.raises(UsageError, match="not an archive"):
+    with pytest.raises(UsageError, match="not what its name says"):
         read(write("1.txt.gz", "<html>404</html>"))
 
 
@@ -206,3 +207,18 @@ def test_progress_goes_to_standard_error(write, capsys):
     out, err = capsys.readouterr()
     assert out == ""
     assert "Tokenising" in err
+
+
+@pytest.mark.filterwarnings("ignore:.*unknown token")
+def test_each_document_opens_with_the_start_token_that_the_tokenizer_adds(write, prepare, tokenizer_files):
+    tokenizer = data.load_tokenizer(tokenizer_files["llama"])
+    one, two = tokenizer.encode("mix"), tokenizer.encode("wait")
+    expected = [1, *one, 2, 1, *two]
+    assert (
+        prepare([write("a.txt", "mix"), write("b.txt", "wait")], tokenizer_files["llama"]).tokens.tolist() == expected
+    )
+    spelt = write("c.txt", "<s>mix</s><s>wait")
+    assert data.prepare(spelt, tokenizer.reading("parse")).tokens.tolist() == expected
+    assert 2 not in data.prepare(spelt, tokenizer.reading("text")).tokens.tolist()
+    with pytest.raises(UsageError, match=r"c\.txt: .*data\.special_tokens"):
+        data.prepare(spelt, tokenizer)

@@ -1,5 +1,4 @@
 import gzip
-import io
 import os
 
 import numpy as np
@@ -7,7 +6,9 @@ import pytest
 from torch.testing import assert_close
 
 from mhc import data
+from mhc.data.batches import Documents, make_batch
 from mhc.errors import UsageError
+from tests.data.megatron import write_megatron
 
 IDS = [35615, 0, 50256, 11, 13]  # The first spells gzip's signature.
 
@@ -18,11 +19,6 @@ def bare(ids, dtype="<u2"):
 
 def llmc(ids, magic=20240520, version=1, dtype="<u2"):
     return bare([magic, version, len(ids)] + [0] * 253, "<i4") + bare(ids, dtype)
-
-
-def npy(ids):
-    np.save(buffer := io.BytesIO(), np.array(ids, "<u2"))
-    return buffer.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -49,16 +45,15 @@ def test_shards_are_joined_with_nothing_between(write, prepare, tmp_path):
         prepare(tmp_path)
 
 
-def test_token_files_are_mapped_where_they_lie_and_hash_as_a_copy_does(write, prepare, cache):
+def test_token_files_are_read_where_they_lie_and_hash_as_a_copy_does(write, prepare, cache):
     path = write("a.bin", llmc(IDS))
     corpus = prepare(path, vocab_size=50257)
-    assert path.samefile(corpus.tokens.filename)
     assert not cache.exists()
     assert corpus.sha256 == prepare(write("a.bin.gz", gzip.compress(bare(IDS))), vocab_size=50257).sha256
     assert prepare(write("a.bin", llmc([7])), vocab_size=50257).tokens.tolist() == [7]
 
 
-def test_many_shards_act_as_one_array_with_few_files_open(write, prepare, cache, tmp_path):
+def test_many_shards_act_as_one_array_with_no_file_open(write, prepare, cache, tmp_path):
     ids = np.random.default_rng(0).integers(0, 257, 1000)
     for index, part in enumerate(np.split(ids, [0, 1, 1, *range(5, 1000, 7)])):
         write(f"{index:03}.bin", [bare(part), llmc(part), llmc(part, 20240801, 7, "<u4")][index % 3])
@@ -67,7 +62,7 @@ def test_many_shards_act_as_one_array_with_few_files_open(write, prepare, cache,
     for index in [slice(None), slice(3, 40), slice(-9, None), slice(5, 5), slice(1, 50, 3), 0, 12, -1, [4, 999]]:
         np.testing.assert_array_equal(tokens[index], ids[index])
     assert (tokens[10:][:-20].shape, tokens.max(), (tokens == 7).sum()) == ((970,), ids.max(), (ids == 7).sum())
-    assert len(os.listdir("/dev/fd")) - before <= 64
+    assert len(os.listdir("/dev/fd")) == before
     assert not cache.exists()
 
     def batches(source):
@@ -90,10 +85,8 @@ BAD = {
     "promises 5 tokens, and it holds 4": llmc(IDS)[:-2],
     "promises 5 tokens, and it holds 6": llmc(IDS) + bare([1]),
     "cut off inside its llm.c header": llmc(IDS)[:500],
-    "magic 20240326 and version 3": llmc(IDS, 20240326, 3),
+    "header of version 3": llmc(IDS, version=3),
     "32- or 64-bit ids": bare(IDS * 20, "<i4"),
-    "a NumPy file": npy(IDS),
-    "holds text": b"These are words, not ids.\n" * 10,
     "is empty": b"",
 }
 
@@ -102,3 +95,66 @@ BAD = {
 def test_a_bad_token_file_names_the_cause(write, prepare, message):
     with pytest.raises(UsageError, match=rf"a\.bin.*{message}"):
         prepare(write("a.bin", BAD[message]), vocab_size=2**16)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "<u2", "<i4", "<i8"])
+@pytest.mark.parametrize("name", ["web_text_document.bin", "web_text_document.idx", "web_text_document", ".", "web*"])
+def test_megatron_s_files_are_read_by_their_index(prepare, tmp_path, dtype, name):
+    write_megatron(tmp_path / "web_text_document", [[[1, 2], [3]], [[4, 5, 6]], [[7]]], dtype)
+    corpus = prepare(tmp_path / name)
+    assert (corpus.tokens.tolist(), corpus.documents) == ([1, 2, 3, 4, 5, 6, 7], 3)
+    assert corpus.tokens.indexed_documents() == [0, 3, 6]
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("a.bin", lambda content: content[:-4], "index promises 3 tokens, and it holds 2"),
+        ("a.bin", lambda content: content[:-4] + bare([-1], "<i4"), "token id -1 at position 2"),
+        ("a.idx", lambda content: content[:-8], r"a\.idx is cut off"),
+        ("a.idx", lambda content: b"TNTIDX\0\0" + content[8:], r"a\.idx is not Megatron's index"),
+    ],
+)
+def test_a_token_file_must_agree_with_its_index(write, prepare, tmp_path, name, damage, message):
+    write_megatron(tmp_path / "a", [[[1, 2]], [[3]]])
+    prepare(tmp_path)
+    write(name, damage((tmp_path / name).read_bytes()))
+    with pytest.raises(UsageError, match=message):
+        prepare(tmp_path)
+
+
+START, END = 200, 256
+
+
+@pytest.mark.parametrize(
+    ("documents", "indexed", "expected"),
+    [
+        ([[1, 2, END], [3, END], [4, 5]], False, [0, 1, 1, 2, 2]),
+        ([[1, 2, END], [3, END], [4, 5]], True, [0, 1, 1, 2, 2]),
+        ([[START, 1, 2], [START, 3], [START, 4]], False, [0, 0, 1, 1, 2]),
+        ([[START, 1, END], [START, 3, END], [START]], False, [0, 1, 1, 1, 2]),
+        ([[1, 2, 3], [4], [5, 6, 7]], True, [0, 0, 1, 2, 2]),
+    ],
+    ids=["end", "end and index", "start", "both", "index alone"],
+)
+def test_documents_are_found_across_files(write, prepare, tmp_path, documents, indexed, expected):
+    for name, part in {"a": documents[:1], "b": documents[1:]}.items():
+        write_megatron(tmp_path / name, [[ids] for ids in part], "<u2")
+        if not indexed:
+            (tmp_path / f"{name}.idx").unlink()
+    batch = make_batch([prepare(tmp_path).tokens[1:]], 5, Documents(END, START))
+    assert batch.document_ids.tolist() == [expected]
+
+
+@pytest.mark.parametrize("content", [bare([9] * 5000), bare([1] * 10), None], ids=["rewritten", "cut", "deleted"])
+def test_a_token_file_that_changes_in_use_is_named(write, prepare, content):
+    path = write("a.bin", bare([1] * 5000))
+    tokens, before = prepare(path).tokens, path.stat()
+    path.touch()
+    path.chmod(0o600)
+    assert tokens[4000:4002].tolist() == [1, 1]
+    os.utime(write("a.bin", content or b""), ns=(before.st_atime_ns, before.st_mtime_ns))
+    if content is None:
+        path.unlink()
+    with pytest.raises(UsageError, match=r"token file .*a\.bin"):
+        data.validation_batch(tokens, [1000], 4)

@@ -41,15 +41,16 @@ def test_every_way_of_saving_records_gives_the_same_documents(write, read, small
     assert read(write("a.jsonl", SAVED[form])) == TEXTS
 
 
-@pytest.mark.parametrize("name", ["a.JSONL", "a.ndjson", "a.json", "a.jsonl.txt", "part-0000", "a.jsonl (1)"])
+@pytest.mark.parametrize("name", ["a.JSONL", "a.ndjson", "a.json", "a.jsonl.txt"])
 def test_records_are_found_under_any_usual_name(write, read, name):
     assert read(write(name, PLAIN)) == TEXTS
 
 
-@pytest.mark.parametrize(("name", "content"), [("a.txt", PLAIN), ("a", '{"body": "x"}\n')])
-def test_records_read_as_plain_text_are_pointed_out(write, read, name, content):
-    with pytest.warns(UserWarning, match="read as plain text"):
-        assert read(write(name, content)) == [content]
+@pytest.mark.parametrize("name", ["part-0000", "a.jsonl (1)"])
+def test_records_need_a_suffix_that_says_how_to_read_them(write, read, name):
+    with pytest.raises(UsageError, match=r"name it \*\.jsonl or \*\.txt"):
+        read(write(name, PLAIN))
+    assert read(write("a.txt", PLAIN)) == [PLAIN]
 
 
 @settings(max_examples=60, derandomize=True, database=None, deadline=None)

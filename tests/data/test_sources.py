@@ -26,29 +26,6 @@ def test_names_with_spaces_and_brackets_are_taken_literally(write, read, tmp_pat
     assert read(path) == read(path.parent) == read(path.parent / "*.txt") == ["meant"]
 
 
-def test_a_list_keeps_its_order_and_takes_each_file_once_and_says_so(write, read, tmp_path):
-    a, b = write("a.txt", "a"), write("b.txt", "b")
-    for path, documents in [([a, a, a], ["a"]), ([b, str(tmp_path)], ["b", "a"])] * 2:
-        with pytest.warns(UserWarning, match=r"named more than once.*data\.weights"):
-            assert read(path) == documents
-
-
-@pytest.mark.parametrize("held_out", ["corpus/val.txt", "corpus/../corpus/v*", "link.txt", ["other.txt", "link.txt"]])
-def test_validation_files_are_left_out_under_any_name(write, read, tmp_path, monkeypatch, held_out):
-    for name in ["corpus/train.txt", "corpus/val.txt", "other.txt"]:
-        write(name, name)
-    (tmp_path / "link.txt").symlink_to("corpus/val.txt")
-    monkeypatch.chdir(tmp_path)
-    with pytest.warns(UserWarning, match=r"val\.txt is in data\.val_path, so it is left out"):
-        assert read(tmp_path / "corpus", exclude=held_out) == ["corpus/train.txt"]
-
-
-def test_validating_on_the_whole_corpus_is_allowed_and_pointed_out(write, read):
-    path = write("a.txt", "a")
-    with pytest.warns(UserWarning, match="both trained and validated on"):
-        assert read(path, exclude=path) == ["a"]
-
-
 def test_relative_home_and_hidden_paths_may_be_named(write, read, tmp_path, monkeypatch):
     write("2024/a.txt", "a")
     write(".hidden/b.txt", "b")
@@ -102,7 +79,7 @@ def test_a_command_prints_a_warning_as_one_line(write, capsys):
         warnings.showwarning = lambda *args: print(warnings.formatwarning(*args[:4]), end="")
         assert cli.main(["prepare", path, path]) == 0
     warning, result = capsys.readouterr().out.splitlines()
-    assert warning.startswith(f"warning: {path} is named more than once")
+    assert warning.startswith(f"warning: {path} is also in the corpus, so the repeat is left out")
     assert result.startswith('{"documents": 1')
 
 

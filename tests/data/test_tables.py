@@ -82,3 +82,19 @@ def test_a_cell_may_be_long_and_a_file_empty(write, read, tmp_path):
 def test_an_ambiguous_table_is_refused_with_the_cause(write, read, content, message):
     with pytest.raises(UsageError, match=rf"a\.csv{message}"):
         read(write("a.csv", content))
+
+
+@pytest.mark.parametrize("row", ["{0}\t{1}", "{1}\t{0}", "{1}"])
+def test_a_quote_in_a_tsv_does_not_swallow_the_rows_up_to_the_next(write, read, row):
+    cells = ["text", "one", '"Two, he said', "three", 'four"', "five"]
+    content = "".join(row.format(number, cell) + "\n" for number, cell in enumerate(cells))
+    with pytest.raises(UsageError, match=r"a\.tsv, line 3: .*closes on line 5.*\*\.csv"):
+        read(write("a.tsv", content))
+    assert len(read(write("a.csv", content))) == 3
+
+
+@pytest.mark.parametrize("before", [0, 200])
+def test_a_cell_past_the_limit_gets_one_line_with_its_place(write, read, before):
+    path = write("a.csv", "id,text\n" + "1,a\n" * before + "2," + "x" * 17_000_000 + "\n")
+    with pytest.raises(UsageError, match=rf"a\.csv, line {before + 2}: a cell is past the limit of 16,000,000[^\n]*$"):
+        read(path)

@@ -18,37 +18,6 @@ def test_every_unicode_form_gives_the_same_text(write, read, small_blocks, codec
     assert read(write("a.txt", (mark + TEXT.replace("\n", line_end)).encode(codec))) == [TEXT]
 
 
-@pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize(
-    "opening", ["“", "Привет ", "一", "专家混合模型的训练方法", "😀😀😀", "ḀḀ ", "नमस्ते\n", "สวัสดี "]
-)
-def test_unmarked_text_that_is_mostly_ascii_may_open_in_any_script(write, read, codec, opening):
-    text = f"{opening}Hello, she said, and went on.\n"
-    assert read(write("a.txt", text.encode(codec))) == [text]
-
-
-@pytest.mark.parametrize("appended", ["", "\ufeff", "“"])
-@pytest.mark.parametrize(
-    ("opening", "encoding"),
-    [
-        *((text, None) for text in ["x = {'A': 1};\n", "专家混合模型。\n", "Привет\r\n", "TITLE\n", "No line end."]),
-        ("Café crème\r\n", "cp1252"),
-    ],
-)
-def test_a_little_one_byte_text_before_much_utf16_is_not_read_as_chinese(write, read, opening, encoding, appended):
-    wide = (appended + "To be, or not to be\n" * 20).encode("utf-16-le")
-    with pytest.raises(UsageError, match="another encoding"):
-        read(write("a.txt", opening.encode(encoding or "utf-8") + wide), encoding=encoding)
-
-
-@pytest.mark.parametrize("word", ["一个人", "最后一个", "Привет"])
-def test_one_unmarked_word_is_not_guessed(write, read, word):
-    path = write("a.txt", word.encode("utf-16-le"))
-    assert read(path, encoding="utf-16") == [word]
-    with pytest.raises(UsageError, match=r"data\.encoding"):
-        read(path)
-
-
 def test_nothing_else_is_normalised(write, read):
     text = "  e\u0301 \u00a0 \x1b[32mgreen\x1b[0m \x85 trailing  \n\n\nno final line end"
     assert read(write("a.txt", text)) == [text]
@@ -61,11 +30,19 @@ def test_windows_1252_is_refused_with_the_option_and_then_read(write, read):
     assert read(path, encoding="windows-1252") == [WESTERN]
 
 
-def test_the_encoding_does_not_garble_unicode_files_in_the_same_folder(write, read, tmp_path):
-    for codec in ["cp1252", "utf-8", "utf-8-sig", "utf-16"]:
-        write(f"{codec}.txt", WESTERN.encode(codec))
-    with pytest.warns(UserWarning, match=r"utf-8\.txt is valid UTF-8"):
-        assert read(tmp_path, encoding="cp1252") == [WESTERN] * 4
+def test_a_byte_order_mark_names_its_file_s_encoding_and_the_option_that_of_all_others(write, read):
+    for codec in ["cp1252", "utf-8-sig", "utf-16", "utf-32"]:
+        assert read(write("a.txt", WESTERN.encode(codec)), encoding="cp1252") == [WESTERN]
+    assert read(write("a.txt", b"\xc3\xa9"), encoding="cp1252") == ["Ã©"]  # Also valid as UTF-8.
+    assert read(write("a.txt", "一个人".encode("utf-16-le")), encoding="utf-16") == ["一个人"]
+
+
+@pytest.mark.parametrize("encoding", [None, "cp1252"])
+@pytest.mark.parametrize("appended", ["utf-16-le", "utf-16", "utf-32-be"])
+def test_text_with_a_wider_encoding_appended_is_refused(write, read, appended, encoding):
+    line = "To be, or not to be, that is the question\n"
+    with pytest.raises(UsageError, match=r"a\.txt, line 11: .*data\.encoding"):
+        read(write("a.txt", (line * 10).encode() + (line * 20).encode(appended)), encoding=encoding)
 
 
 @pytest.mark.parametrize("codec", ["shift_jis", "gb18030", "utf-16-le", "utf-16-be"])
@@ -92,24 +69,6 @@ def test_damage_names_its_line(write, read, small_blocks, content, message):
         read(write("a.txt", content))
 
 
-@pytest.mark.parametrize("encoding", [None, "cp1252", "utf-16-le"])
-@pytest.mark.parametrize(
-    ("first", "second"),
-    [("utf-8", "utf-16-le"), ("utf-8", "utf-16"), ("utf-8", "utf-32-be"), ("utf-16", "utf-8"), ("utf-16-be", "ascii")],
-)
-def test_text_with_another_encoding_appended_is_refused(write, read, first, second, encoding):
-    line = "To be, or not to be, that is the question\n"
-    with pytest.raises(UsageError, match=r"a\.txt.*(utf-8|utf-16|cp1252).* another encoding"):
-        read(write("a.txt", (line * 10).encode(first) + (line * 20).encode(second)), encoding=encoding)
-
-
-def test_utf16_in_the_wrong_byte_order_is_refused_and_chinese_is_not(write, read):
-    with pytest.raises(UsageError, match="read as utf-16-le, and has text in another encoding"):
-        read(write("a.txt", "専門家の混合。\n".encode("utf-16-be")), encoding="utf-16")
-    text = "不不不不不不，上上上上上，映映映映映传传传传传。\n"  # noqa: RUF001
-    assert read(write("a.txt", text.encode("utf-16"))) == [text]
-
-
 def tar_archive():
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
         archive.addfile(tarfile.TarInfo("a.txt"))
@@ -122,7 +81,6 @@ def tar_archive():
     [
         pytest.param(random.Random(0).randbytes(5000), "binary", id="noise"),
         pytest.param(bytes(5000), "binary", id="zeros"),
-        pytest.param(bytes(range(1, 128)) * 9, "binary", id="no NUL"),
         pytest.param(tar_archive(), "tar archive", id="tar"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
         (b"PK\x03\x04\x14\0", "zip archive"),

@@ -39,12 +39,13 @@ class Bigram(nn.Module):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("evaluate")
     (folder / "val.jsonl").write_text("".join(json.dumps({"body": text}) + "\n" for text in DOCUMENTS))
+    (folder / "train.jsonl").write_text("".join(json.dumps({"body": line}) + "\n" for line in jobs.TEXT.splitlines()))
     return folder
 
 
 def trained(folder, name, model=None, **changes):
     changes = {"trainer__max_steps": 2, "data__val_path": folder / "val.jsonl", "data__text_field": "body"} | changes
-    config = jobs.settings(folder / name, **changes)
+    config = jobs.settings(folder / name, data__path=folder / "train.jsonl", **changes)
     config["model"] = model or config["model"]
     return folder / name, train(config)["val_loss"]
 
@@ -86,6 +87,20 @@ def test_token_files_score_as_their_text_does(folder, masked, tmp_path):
     assert evaluate(masked[0], tmp_path) == evaluate(masked[0], folder / "val.jsonl")
 
 
+def test_a_window_is_no_longer_than_the_corpus(tmp_path):
+    (tmp_path / "a.txt").write_text("7 times 8 " * 50)
+    lengths = set()
+
+    def note(module, args):
+        if isinstance(module, nn.Embedding):
+            lengths.add(args[0].shape)
+            assert args[0].numel() < 1000  # Before the attention would take minutes.
+
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        scores = evaluate(FIXTURE / "last.ckpt", tmp_path / "a.txt", seq_len=100_000, batch_size=10**9)
+    assert (lengths, scores["tokens"]) == ({(1, 499)}, 499)
+
+
 def test_the_precision_is_that_of_the_run(folder):
     run, val_loss = trained(folder, "bf16", trainer__precision="bf16-mixed", optim__lr=0.05)
     assert evaluate(run, folder / "val.jsonl")["loss"] == pytest.approx(val_loss, abs=1e-5)
@@ -106,8 +121,8 @@ def test_a_true_precision_converts_the_weights(folder, masked, precision, dtype)
     assert loss == pytest.approx(masked[1], abs=0.05)
 
 
-def test_a_custom_model_needs_trust_and_bytes_are_those_of_the_text(folder):
-    """This tokenizer drops white space and knows few words, so decoding would give another size."""
+def test_a_custom_model_needs_trust_and_only_scored_bytes_count(folder):
+    """This tokenizer drops white space and knows few words, and its decoder puts spaces between them."""
     words = Tokenizer(models.WordLevel(unk_token="[UNK]"))
     words.normalizer, words.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
     words.train_from_iterator([jobs.TEXT], trainers.WordLevelTrainer(special_tokens=["[UNK]"], show_progress=False))
@@ -121,7 +136,9 @@ def test_a_custom_model_needs_trust_and_bytes_are_those_of_the_text(folder):
     with pytest.warns(UserWarning, match="unknown token"):
         scores = evaluate(run, folder / "val.jsonl", trust_code=True)
     assert scores["loss"] == pytest.approx(val_loss, rel=1e-5)
-    size = len("".join(DOCUMENTS).encode()) - len("7")
+    known = [word for text in DOCUMENTS for word in words.encode(text).tokens if word != "[UNK]"]
+    assert known == ["7", "times", "8", "is", "56", ".", "3", "times", "3", "is", "9", "."]
+    size = len("7 times 8 is 56 .") + len("3 times 3 is 9 .") - len("7")  # The text has at least these ten spaces.
     assert scores["bits_per_byte"] == pytest.approx(val_loss * scores["tokens"] / math.log(2) / size, rel=1e-5)
 
     (folder / "words.json").unlink()
@@ -137,7 +154,7 @@ def test_a_pretrained_model_agrees_with_its_run(folder):
     model = jobs.composed("model=pretrained", f"model.name={folder / 'gpt2'}")["model"]
     run, val_loss = trained(folder, "pretrained", model, data__mask_documents=True)
     assert evaluate(run, folder / "val.jsonl")["loss"] == pytest.approx(val_loss, rel=1e-5)
-    with pytest.raises(UsageError, match="more than the model's 8 positions"):
+    with pytest.raises(UsageError, match="--seq-len.*9.* 8 positions"):
         evaluate(run, folder / "val.jsonl", seq_len=9)
 
 
@@ -155,6 +172,7 @@ def test_an_accelerator_is_used_and_agrees_with_the_cpu(folder, masked):
     [
         (["missing.txt"], "missing.txt does not exist"),
         (["one.txt"], "too short"),
+        (["one.txt", "--mask-documents"], "--mask-documents finds one document"),
         (["one.txt", "--seq-len", "0"], "--seq-len must be 1 or more"),
         (["one.txt", "--accelerator", "abacus"], "--accelerator=abacus is not available"),
         (["one.txt", "--precision", "3"], "--precision must be"),
