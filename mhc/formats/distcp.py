@@ -38,12 +38,12 @@ class Piece:
             return io.BytesIO(file.read(self.length))
 
 
-def index_of(metadata: Any) -> dict[str, dict[str, Any]]:
-    """From the `Metadata` of a save: section -> name -> (shape, dtype, pieces), for the header.
+def index_of(metadata: Any, results: Sequence[Sequence[Any]]) -> dict[str, dict[str, Any]]:
+    """From a save's `Metadata` and each rank's `WriteResult`s: section -> name -> (shape, dtype, pieces).
 
     A piece is (offsets, sizes, file, start, length).
     """
-    places = {(key.fqn, tuple(key.offset)): place for key, place in metadata.storage_data.items()}
+    places = {(one.index.fqn, tuple(one.index.offset)): one.storage_data for rank in results for one in rank}
     index: dict[str, dict[str, Any]] = {}
     for key, tensor in metadata.state_dict_metadata.items():
         pieces = []

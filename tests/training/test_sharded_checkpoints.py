@@ -3,6 +3,7 @@
 import errno
 import shutil
 import threading
+from copy import copy
 from pathlib import Path
 
 import pytest
@@ -86,8 +87,18 @@ def test_a_failed_write_stops_the_run_and_leaves_the_last_one(tmp_path, monkeypa
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["last.ckpt", "step-00000001.ckpt"]
 
 
-def test_a_folder_of_version_1_goes_on_as_it_did_then(tmp_path):
+@pytest.mark.parametrize("background", [False, True])
+def test_saving_does_not_need_torch_to_fill_in_the_metadata_it_returns(trained, tmp_path, monkeypatch, background):
+    """torch 2.11's writer fills in a copy."""
+    finish = dcp.FileSystemWriter.finish
+    monkeypatch.setattr(dcp.FileSystemWriter, "finish", lambda self, data, results: finish(self, copy(data), results))
+    jobs.job(tmp_path / "run", checkpoint__background=background, **SHARDED)
+    torch.testing.assert_close(jobs.tensors(tmp_path / "run"), jobs.tensors(trained), rtol=0, atol=0)
+
+
+def test_a_folder_of_version_1_resumes_as_it_did_then(tmp_path, monkeypatch):
     """Two ranks of version 0.1 wrote both folders, at steps 18 and 20 of one run."""
+    monkeypatch.setenv("MHC_BACKEND", "portable")  # Its odd shapes would need kernels of their own.
     settings = [*(V1 / "settings.txt").read_text().split(), f"data.path={V1}/corpus.txt", "sample.tokens=0"]
     assert main([*settings, f"run_dir={tmp_path}/run", f"resume={V1}/sharded.ckpt", "checkpoint.sharded=true"]) == 0
     assert jobs.column(tmp_path / "run", "step") == [19, 20]

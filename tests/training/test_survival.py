@@ -1,6 +1,7 @@
 """One process: resuming, signals, kills, full disks, damage and non-finite steps."""
 
 import errno
+import json
 import math
 import os
 import resource
@@ -14,6 +15,7 @@ import torch
 
 import mhc
 from benchmarks import kills
+from mhc.errors import UsageError
 from mhc.report.runs import find_runs
 from mhc.training.ranks import Interrupted, RunStopped
 from tests.training import jobs
@@ -141,7 +143,7 @@ def test_a_folder_that_is_no_run_keeps_its_files(run, names, resume):
     for name in names:
         (run / name).parent.mkdir(parents=True, exist_ok=True)
         (run / name).write_text("model: mine")
-    with pytest.raises(RunStopped, match="would overwrite"):
+    with pytest.raises((RunStopped, UsageError), match=r"would overwrite|last\.ckpt.*not a checkpoint"):
         job(run, resume=resume)
     assert {path: path.read_text() for path in run.rglob("*") if path.is_file()} == {
         run / name: "model: mine" for name in names
@@ -164,6 +166,58 @@ def test_rows_that_a_spreadsheet_saved_outlive_a_resume(finished, unbroken):
     assert column(finished, "loss")[:-1] == column(unbroken, "loss")
     assert [row["note"] for row in jobs.rows(finished)] == ["note"] * 6 + [""]
     assert find_runs([finished])[0].series("loss")[1].tolist() == column(finished, "loss")
+
+
+def set_aside(run, name):
+    (path,) = run.glob(f"{name}.superseded-*")
+    return path.read_text()
+
+
+def test_a_resume_from_an_earlier_checkpoint_sets_the_later_results_aside(finished):
+    before = {name: (finished / name).read_text() for name in ("metrics.csv", "health.jsonl", "summary.json")}
+    (finished / "checkpoints/step-00000006.ckpt").unlink()  # Only last.ckpt has that step now.
+    job(finished, resume=finished / "checkpoints/step-00000004.ckpt", optim__lr=0.1, trainer__max_steps=5, **MUON)
+    header, *rows = before["metrics.csv"].splitlines()
+    assert set_aside(finished, "metrics.csv").splitlines() == [header, *rows[4:]]
+    assert set_aside(finished, "health.jsonl").splitlines() == before["health.jsonl"].splitlines()[1:]
+    assert set_aside(finished, "summary.json") == before["summary.json"]
+    assert [saved_step(path) for path in finished.glob("checkpoints/*.superseded-*")] == [6]
+    assert (column(finished, "step"), jobs.summary(finished)["step"]) == ([1, 2, 3, 4, 5], 5)
+
+
+def test_a_finished_run_keeps_its_summary_until_it_has_another_result(finished):
+    first = jobs.summary(finished)
+    assert job(finished, resume="auto", **MUON) == first == jobs.summary(finished)
+    assert job(finished, resume="auto", data__seq_len=4, **MUON)["val_loss"] != first["val_loss"]
+    assert json.loads(set_aside(finished, "summary.json")) == first
+
+
+@pytest.mark.parametrize("room", [0, 2_000, 50_000])  # bytes that a file may have
+@pytest.mark.usefixtures("capsys")  # It keeps the output off the disk.
+def test_a_resume_on_a_full_disk_loses_nothing_and_names_the_path(finished, unbroken, room):
+    before, limits = contents(finished), resource.getrlimit(resource.RLIMIT_FSIZE)
+    job(finished, resume="auto", **MUON)  # So that the corpus is in the cache.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(RunStopped, match=f"too large: .*{finished}"):
+            job(finished, resume="auto", trainer__max_steps=7, **MUON)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    after = contents(finished).values()
+    for path, content in before.items():
+        assert path.name == "config.yaml" or any(other.startswith(content) for other in after), path
+    assert job(finished, resume="auto", **MUON)["val_loss"] == jobs.summary(unbroken)["val_loss"]
+    assert_identical(finished, unbroken)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_lower_keep_removes_nothing_that_a_higher_one_kept(run, sharded):
+    changes = {"checkpoint__every": 1, "checkpoint__sharded": sharded, "resume": "auto"}
+    job(run, checkpoint__keep=100, trainer__max_steps=4, **changes)
+    (run / "checkpoints/step-00000000.ckpt").write_text("not ours")
+    for steps in (6, 8):
+        job(run, checkpoint__keep=2, trainer__max_steps=steps, **changes)
+    assert [int(path.stem[5:]) for path in sorted(run.glob("checkpoints/step-*"))] == [0, 1, 2, 3, 4, 7, 8]
 
 
 def test_a_folder_in_use_is_refused(run, unbroken):

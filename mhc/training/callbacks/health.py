@@ -28,7 +28,8 @@ class HealthLog(Callback):
             self.monitor = HealthMonitor(self.module.model)
         else:
             self.every = 0
-        ranks.on_first_rank(lambda: keep_readings(self.folder.path / HEALTH_FILE, self.module.progress.step))
+        path = self.folder.path / HEALTH_FILE
+        ranks.on_first_rank(lambda: keep_readings(path, self.module.progress.step, self.folder.superseded(path)))
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         step = self.module.progress.step + 1

@@ -32,7 +32,7 @@ class Metrics(Callback):
 
     def __init__(self, module: LanguageModel, data: TextData, folder: RunFolder) -> None:
         self.module, self.data, self.folder = module, data, folder
-        self.settings = module.config.trainer
+        self.config = module.config.trainer
         self.sizes = {  # Taken now, while the model is whole.
             "parameters": sum(weight.numel() for weight in module.model.parameters()),
             "active_parameters": active_parameters(module.model),
@@ -46,19 +46,20 @@ class Metrics(Callback):
         self._ticked = self._written = time.perf_counter()
 
     def open(self, step: int) -> None:
-        """Start the log of a run that goes on after `step`. Rank 0 calls this once it holds the folder."""
+        """Start the log of a run that resumes after `step`. Rank 0 calls this once it holds the folder."""
         sources = [f"val_loss/{name}" for name in self.data.val_shares if len(self.data.val_shares) > 1]
-        self.file = MetricsFile(self.folder.metrics, step, [*COLUMNS, *sources])
+        path = self.folder.metrics
+        self.file = MetricsFile(path, step, [*COLUMNS, *sources], self.folder.superseded(path))
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
-        self._peak = self.settings.peak_flops or peak_flops(self.module.device, trainer.precision)
+        self._peak = self.config.peak_flops or peak_flops(self.module.device, trainer.precision)
         private.publish(trainer, self.sizes)
         for logger in trainer.loggers:
             logger.log_metrics(dict(self.sizes), self.module.progress.step)
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         progress = self.module.progress
-        if trainer.is_global_zero and self.settings.enable_progress_bar and not trainer.progress_bar_callback:
+        if trainer.is_global_zero and self.config.enable_progress_bar and not trainer.progress_bar_callback:
             interval = 0.25 if sys.stderr.isatty() else 15  # A log file keeps every redraw.
             self.bar = tqdm(
                 total=trainer.max_steps, initial=progress.step, unit="step", mininterval=interval, miniters=1
@@ -86,7 +87,7 @@ class Metrics(Callback):
             row["mfu"] = row["flops_per_s"] / (self._peak * trainer.world_size)
         private.publish(trainer, row)
         self._unlogged = row
-        if progress.step % self.settings.log_every_n_steps == 0 or self.health or not result.finite:
+        if progress.step % self.config.log_every_n_steps == 0 or self.health or not result.finite:
             self.log_step(trainer)
         self.health = {}
         if self.bar is not None:

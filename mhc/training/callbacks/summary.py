@@ -46,19 +46,18 @@ class Summary(Callback):
             "tokens": progress.tokens,
             **self.module.val_losses,
             "seconds": progress.seconds,
-            "backends": dict(backends.used()),
+            "backends": _backends_of_all_ranks(),
             **self.metrics.sizes,
             "skipped_steps": progress.skipped,
             "ranks": trainer.world_size,
             "peak_memory_mb": max(ranks.gather(peak_memory_mb(self.module.device))),
         }
-        ranks.on_first_rank(self._write)
+        self.values = ranks.on_first_rank(self._write)
         self._print_sample(trainer)
 
-    def _write(self) -> None:
-        values = self.values
+    def _write(self) -> dict[str, Any]:
         self.metrics.sync()
-        self.folder.write_summary(values)
+        values = self.folder.write_summary(self.values)
         ranks.log(
             f"Validation loss: {values['val_loss']:.4f} nats per token, after {values['step']:,} steps "
             f"({values['tokens']:,} tokens in {values['seconds']:.1f} s)"
@@ -68,6 +67,7 @@ class Summary(Callback):
                 ranks.log(f"  {name.removeprefix('val_loss/')}: {values[name]:.4f}")
         if values["backends"]:
             ranks.log("Back ends: " + ", ".join(f"{op}={name}" for op, name in sorted(values["backends"].items())))
+        return values
 
     def _print_sample(self, trainer: Trainer) -> None:
         sample = self.module.config.sample
@@ -85,6 +85,12 @@ class Summary(Callback):
                 stop_at_end=False,
             )
         ranks.log(f"Sample:\n{printable(text)}")
+
+
+def _backends_of_all_ranks() -> dict[str, str]:
+    """Each pipeline stage runs its own ops. Ranks that ran an op on different back ends give `cpu+portable`."""
+    used = ranks.gather(dict(backends.used()))
+    return {op: "+".join(sorted({other[op] for other in used if op in other})) for rank in used for op in rank}
 
 
 def printable(text: str) -> str:

@@ -1,20 +1,18 @@
-"""The `callbacks` settings: a user's Lightning callbacks, by `_target_`, and their states in a checkpoint."""
+"""The `callbacks` config: a user's Lightning callbacks, by `_target_`."""
 
-import io
 import os
-import pickle
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, callbacks
 
-from mhc.config import Config
+from mhc.config import MASK, Config, redact
 from mhc.errors import UsageError
-from mhc.formats.architecture import TARGET, instantiate
-from mhc.training import ranks
+from mhc.fields import flatten
+from mhc.nn.parts import TARGET, instantiate
 
 # These take over the optimiser or the batches.
 UNFIT_CALLBACKS = {
@@ -28,13 +26,13 @@ UNFIT_CALLBACKS = {
 def build_callbacks(config: Config) -> list[Callback]:
     """A ModelCheckpoint that is given no `dirpath` saves in `RUN/lightning`, whatever the loggers."""
     built = []
-    for key, settings in entries(config, "callbacks").items():
+    for key, entry in entries(config.callbacks, "callbacks").items():
         try:
-            callback = instantiate(settings)
+            callback = instantiate(entry)
         except (MisconfigurationException, TypeError, ValueError, ModuleNotFoundError) as error:
-            raise UsageError(f"in {key}: {error}") from error
+            raise UsageError(f"in {key}: {without_secrets(error, entry)}") from None
         if not isinstance(callback, Callback):
-            raise UsageError(f"{key}._target_={settings[TARGET]} is no lightning.pytorch.Callback: name one")
+            raise UsageError(f"{key}._target_={entry[TARGET]} is no lightning.pytorch.Callback: name one")
         for kind, remedy in UNFIT_CALLBACKS.items():
             if isinstance(callback, kind):
                 raise UsageError(f"{key} is a {kind.__name__}, which this trainer cannot serve: {remedy}")
@@ -59,37 +57,23 @@ def check_monitors(own: Sequence[Callback], sets: Collection[str]) -> None:
             )
 
 
-def entries(config: Config, group: str) -> dict[str, dict[str, Any]]:
-    """The group's objects under their keys. It is one object's settings, or names with settings; null is off."""
-    given = getattr(config, group) or {}
-    if not isinstance(given, dict):
-        raise UsageError(f"{group} is a group of settings: add one as +{group}.NAME._target_=package.Class")
-    entries = {group: given} if TARGET in given else {f"{group}.{name}": value for name, value in given.items()}
-    for key, settings in entries.items():
-        if settings is not None and not (isinstance(settings, dict) and TARGET in settings):
+def entries(given: Any, group: str) -> dict[str, dict[str, Any]]:
+    """The objects of the config's `group`, by key. It is one object's keywords, or names with those; null is off."""
+    if not isinstance(given := given or {}, dict):
+        raise UsageError(f"{group} is a group of keys: add one as +{group}.NAME._target_=package.Class")
+    found = {group: given} if TARGET in given else {f"{group}.{name}": value for name, value in given.items()}
+    for key, entry in found.items():
+        if entry is not None and not (isinstance(entry, dict) and TARGET in entry):
             raise UsageError(f"{key} names no class: add +{key}._target_=package.Class")
-    return {key: settings for key, settings in entries.items() if settings is not None}
+    return {key: entry for key, entry in found.items() if entry is not None}
 
 
-def pack_states(stateful: Iterable[Callback]) -> dict[str, bytes]:
-    """Each state is packed on its own, so that one which is not plain data cannot keep a checkpoint from loading."""
-    packed = {}
-    for callback in stateful:
-        if state := callback.state_dict():
-            try:
-                torch.save(state, buffer := io.BytesIO())
-            except (pickle.PicklingError, AttributeError, TypeError) as error:
-                raise UsageError(f"the state_dict of {callback.state_key} cannot be saved: {error}") from error
-            packed[callback.state_key] = buffer.getvalue()
-    return packed
-
-
-def unpack_states(stateful: Iterable[Callback], packed: Mapping[str, bytes]) -> None:
-    for callback in stateful:
-        if callback.state_key in packed:
-            try:
-                state = torch.load(io.BytesIO(packed[callback.state_key]), map_location="cpu", weights_only=True)
-            except pickle.UnpicklingError:
-                ranks.log(f"  note: {callback.state_key} starts afresh: its state is not plain values and tensors")
-            else:
-                callback.load_state_dict(state)
+def without_secrets(error: Exception, keywords: dict[str, Any]) -> str:
+    """The message of an error from a user's object, which may quote a secret of its `keywords` out of context."""
+    message, masked = str(error), dict(flatten(redact(keywords)))
+    for key, value in flatten(keywords):
+        around = map(re.escape, str(masked.get(key, MASK)).split(MASK))
+        found = re.fullmatch("(.+)".join(around), str(value), re.DOTALL)
+        for secret in found.groups() if found else ():
+            message = message.replace(secret, MASK).replace(secret.rpartition(":")[2] or secret, MASK)
+    return redact(message)

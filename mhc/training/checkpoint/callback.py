@@ -3,24 +3,36 @@
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Timer
 
 from mhc.formats.checkpoint import read_checkpoint, step_file
 from mhc.training import private, ranks
 from mhc.training.callbacks.metrics import Metrics
-from mhc.training.callbacks.user import pack_states, unpack_states
-from mhc.training.checkpoint import state
+from mhc.training.checkpoint import callback_states, state
 from mhc.training.checkpoint.init_from import read_initial_weights
 from mhc.training.checkpoint.resume import check_resume
 from mhc.training.checkpoint.run_dir import RunFolder
 from mhc.training.checkpoint.writer import Writer
 from mhc.training.data import TextData
+from mhc.training.hardware import reset_peak_memory
 from mhc.training.launch.signals import StopSignals
 from mhc.training.module import LanguageModel, Progress
+
+
+@dataclass
+class Start:
+    """Where a run starts, as rank 0 has found it."""
+
+    run_dir: Path  # Under torchrun, each rank has named the default one by its own clock.
+    checkpoint: Path | None = None
+    progress: Progress = field(default_factory=Progress)
+    in_run_dir: bool = False  # whether `checkpoint` is the folder's own
+    ended: bool = False  # whether no step is left
 
 
 class Checkpoints(Callback):
@@ -38,39 +50,49 @@ class Checkpoints(Callback):
         metrics: Metrics,
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        self.callbacks, self.ended = callbacks, False
-        self.module, self.data, self.folder, self.metrics = module, data, folder, metrics
-        self.settings = module.config.checkpoint
-        self.writer = Writer(self.settings.sharded, self.settings.background)
-        self.writing: int | None = None  # the step whose write may not have finished
+        self.module, self.data, self.folder, self.metrics, self.callbacks = module, data, folder, metrics, callbacks
+        self.config = module.config
+        self.writer = Writer(self.config.checkpoint.sharded, self.config.checkpoint.background)
         self.signals = StopSignals()
-        self.start: Path | None = None
+        self.writing: int | None = None  # the step whose write may not have finished
         self.saved_step: int | None = None  # that of the folder's last checkpoint
         self.counted_from = 0  # the step of the last save, or of the start
+        self.ended = self.stopped_early = False
 
     def setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if len({identity["sha256"] for identity in ranks.gather(self.data.identity)}) > 1:
             raise ranks.RunStopped("the ranks have read different corpora: give each node the same data.path")
-        # Under torchrun, each rank has named the default run_dir by its own clock.
-        self.folder.path, self.start, self.saved_step, self.module.progress = ranks.on_first_rank(self._claim)
-        self.first_step = self.module.progress.step
-        self.module.starts_afresh = self.start is None and self.module.config.init_from is None
+        start = self.start = ranks.on_first_rank(self._claim)
+        self.folder.path, self.module.progress = start.run_dir, start.progress
+        self.first_step = self.counted_from = start.progress.step
+        self.saved_step = self.first_step if start.in_run_dir else None
+        self.module.starts_afresh = start.checkpoint is None and self.config.init_from is None
+        trainer.strategy.checkpoint_io = callback_states.AtomicCheckpointIO(self.callbacks)
+        if start.ended:
+            trainer.fit_loop.epoch_loop.max_steps = self.first_step
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
-        ranks.on_every_rank(lambda: self._restore(trainer))
+        if self.start.checkpoint is not None:
+            self._restore(trainer, self.start.checkpoint)
+        elif (source := self.config.init_from) is not None:
+            model = self.module.model
+            ranks.on_every_rank(lambda: state.load_weights(model, read_initial_weights(source, verify=False).weights))
+        else:
+            return
+        reset_peak_memory(self.module.device)  # The mapped file has counted as this process's memory.
 
     def on_train_start(self, *_: Any) -> None:
         self.signals.catch()
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        progress, every = self.module.progress, self.settings.every
+        progress, every = self.module.progress, self.config.checkpoint.every
         if progress.step == self.first_step:
             return
         if number := ranks.all_reduce_max(self.signals.received, self.module.device):
             self.save(trainer)
             raise ranks.Interrupted(
                 f"{signal.Signals(number).name} came, and step {progress.step} is saved. "
-                f"Go on with run_dir={self.folder.path} resume=auto",
+                f"Resume with run_dir={self.folder.path} resume=auto",
                 number,
             )
         # While steps fail, the weights are suspect: they must not push a good checkpoint out.
@@ -79,17 +101,10 @@ class Checkpoints(Callback):
 
     def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
         if trainer.should_stop:
-            self.on_train_end(trainer)
+            self._end(trainer, _out_of_time(trainer))
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
-        if self.ended:
-            return
-        self.ended = True
-        self.metrics.log_step(trainer)
-        self.save(trainer)
-        self.signals.release()
-        if number := ranks.all_reduce_max(self.signals.received, self.module.device):
-            raise ranks.Interrupted(f"the last step is saved in {self.folder.path}; resume=auto validates it", number)
+        self._end(trainer, out_of_time=False)
 
     def close(self) -> None:
         self.signals.release()
@@ -99,7 +114,7 @@ class Checkpoints(Callback):
     def save(self, trainer: Trainer, wait: bool = True) -> None:
         """Write the present step's checkpoint, unless it is there. All ranks call this.
 
-        Without `wait`, a write in the background goes on until the next call.
+        Without `wait`, a write in the background continues until the next call.
         """
         step = self.module.progress.step
         with self.metrics.clock_stopped():
@@ -108,6 +123,67 @@ class Checkpoints(Callback):
                 self._start_write(trainer, step)
             if wait or not self.writer.background:
                 self._finish_write()
+
+    def header(self) -> dict[str, Any]:
+        """What a checkpoint records besides tensors."""
+        return {
+            "global_step": self.module.progress.step,
+            "progress": asdict(self.module.progress),
+            "config": self.config.stored(),
+            "model_config": self.module.model_config,
+            "tokenizer": self.data.tokenizer.state(),
+            "corpus": self.data.identity,
+            "callback_states": callback_states.pack_states(self.callbacks),
+            "stop_rules": callback_states.stop_rules(self.callbacks) if self.stopped_early else None,
+        }
+
+    def _claim(self) -> Start:
+        """Nothing in the folder changes until the weights to start from have passed their checks."""
+        module, config = self.module, self.config
+        start = Start(self.folder.path, self.folder.choose_start(config.resume))
+        if start.checkpoint is not None:
+            checkpoint = read_checkpoint(start.checkpoint)
+            self.data.adopt(checkpoint.header.get("corpus", self.data.identity))
+            notes = check_resume(checkpoint, self.header())
+            start.progress = Progress(**checkpoint.header["progress"])
+            start.in_run_dir = self.folder.holds(start.checkpoint)
+            start.ended = start.progress.step == config.trainer.max_steps
+            if not start.ended and callback_states.stays_stopped(checkpoint.header, config, self.callbacks):
+                start.ended = True
+                notes.append("a callback has ended this run. To train on, change callbacks.* or trainer.max_steps")
+            ranks.log("\n  note: ".join([f"Resuming after step {start.progress.step}, from {checkpoint.path}", *notes]))
+        elif (source := config.init_from) is not None:
+            notes = read_initial_weights(source).check(module.model, module.model_config, self.data.tokenizer)
+            ranks.log("\n  note: ".join([f"Starting from the weights of {source}", *notes]))
+        elif config.resume is not None:
+            ranks.log(f"{self.folder.path} has no checkpoint yet: starting from scratch")
+        start.checkpoint = self.folder.open(config, start.checkpoint, start.progress.step, start.ended)
+        self.metrics.open(start.progress.step)
+        return start
+
+    def _restore(self, trainer: Trainer, path: Path) -> None:
+        def restore() -> None:
+            checkpoint = read_checkpoint(path, verify=False)  # Rank 0 has verified it.
+            self.data.adopt(checkpoint.header["corpus"])
+            state.restore(self.module.model, trainer.optimizers[0], checkpoint)
+            if precision_state := checkpoint.header["precision_state"]:
+                trainer.precision_plugin.load_state_dict(precision_state)
+            callback_states.load_states(self.callbacks, states)
+            private.start_at(trainer, self.first_step)
+
+        states = ranks.on_first_rank(lambda: callback_states.read_states(self.callbacks, path, self.folder.path))
+        ranks.on_every_rank(restore)
+
+    def _end(self, trainer: Trainer, out_of_time: bool) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        self.stopped_early = self.module.progress.step < self.config.trainer.max_steps and not out_of_time
+        self.metrics.log_step(trainer)
+        self.save(trainer)
+        self.signals.release()
+        if number := ranks.all_reduce_max(self.signals.received, self.module.device):
+            raise ranks.Interrupted(f"the last step is saved in {self.folder.path}; resume=auto validates it", number)
 
     def _start_write(self, trainer: Trainer, step: int) -> None:
         sections = state.live_tensors(self.module.model, trainer.optimizers[0])
@@ -119,7 +195,7 @@ class Checkpoints(Callback):
         target = self.folder.checkpoints / step_file(step)
         with self._explained(step):
             ranks.on_first_rank(self.metrics.sync)  # The log must reach as far as any checkpoint.
-            self.writer.write(target, header, sections, lambda: self.folder.publish(step, self.settings.keep))
+            self.writer.write(target, header, sections, lambda: self.folder.publish(step, self.config.checkpoint.keep))
         self.writing = self.counted_from = step
 
     def _finish_write(self) -> None:
@@ -135,52 +211,10 @@ class Checkpoints(Callback):
         except ranks.RunStopped as error:
             target = self.folder.checkpoints / step_file(step)
             intact = "" if self.saved_step is None else f" The checkpoint of step {self.saved_step} is whole."
-            raise ranks.RunStopped(
-                f"cannot save {target}: {error}.{intact} Fix that, then go on with resume=auto"
-            ) from error
+            raise ranks.RunStopped(f"cannot save {target}: {error}.{intact} Fix that, then use resume=auto") from error
 
-    def header(self) -> dict[str, Any]:
-        return {
-            "global_step": self.module.progress.step,
-            "progress": asdict(self.module.progress),
-            "config": self.module.config.stored(),
-            "model_config": self.module.model_config,
-            "tokenizer": self.data.tokenizer.state(),
-            "corpus": self.data.identity,
-            "callback_states": pack_states(self.callbacks),
-        }
 
-    def _claim(self) -> tuple[Path, Path | None, int | None, Progress]:
-        """Nothing in the folder changes until the weights to start from have passed their checks."""
-        module, resume = self.module, self.module.config.resume
-        start = self.folder.choose_start(None if resume is None else str(resume))
-        progress, saved_step = Progress(), None
-        if start is not None:
-            checkpoint = read_checkpoint(start)
-            self.data.adopt(checkpoint.header.get("corpus", self.data.identity))
-            changes = check_resume(checkpoint, self.header())
-            progress = Progress(**checkpoint.header["progress"])
-            ranks.log("\n  note: ".join([f"Resuming after step {progress.step}, from {start}", *changes]))
-            saved_step = progress.step if self.folder.holds(start) else None
-        elif (source := module.config.init_from) is not None:
-            notes = read_initial_weights(source).check(module.model, module.model_config, self.data.tokenizer)
-            ranks.log("\n  note: ".join([f"Starting from the weights of {source}", *notes]))
-        elif resume is not None:
-            ranks.log(f"{self.folder.path} has no checkpoint yet: starting afresh")
-        self.folder.open(module.config, start, progress.step)
-        self.metrics.open(progress.step)
-        return self.folder.path, start, saved_step, progress
-
-    def _restore(self, trainer: Trainer) -> None:
-        step = self.counted_from = self.module.progress.step
-        if self.start is None:
-            if (source := self.module.config.init_from) is not None:
-                state.load_weights(self.module.model, read_initial_weights(source, verify=False).weights)
-            return
-        checkpoint = read_checkpoint(self.start, verify=False)  # Rank 0 has verified it.
-        self.data.adopt(checkpoint.header["corpus"])
-        state.restore(self.module.model, trainer.optimizers[0], checkpoint)
-        if precision_state := checkpoint.header["precision_state"]:
-            trainer.precision_plugin.load_state_dict(precision_state)
-        unpack_states(self.callbacks, checkpoint.header.get("callback_states", {}))
-        private.start_at(trainer, step)
+def _out_of_time(trainer: Trainer) -> bool:
+    """`trainer.max_time` ends one start, and not the run."""
+    timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
+    return any(left is not None and left <= 0 for left in map(Timer.time_remaining, timers))

@@ -2,9 +2,12 @@
 
 `checkpoints/step-N.ckpt` appears whole or not at all. Then `last.ckpt` is switched over to it, and only then
 is an older one removed. So a kill at any moment leaves a `last.ckpt` that loads.
+
+A resume deletes no result. What is no longer the run's history is renamed `NAME.superseded-TAG`.
 """
 
 import json
+import math
 import os
 import shutil
 import uuid
@@ -40,6 +43,8 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self._lock: Any = None
+        self._tag = uuid.uuid4().hex[:6]
+        self._saved_keep: dict[int, float] = {}
 
     @property
     def checkpoints(self) -> Path:
@@ -53,8 +58,12 @@ class RunFolder:
     def summary(self) -> Path:
         return self.path / "summary.json"
 
+    def superseded(self, path: Path) -> Path:
+        """Where this start sets `path`, or its later part, aside."""
+        return path.with_name(f"{path.name}.superseded-{self._tag}")
+
     def choose_start(self, resume: str | None) -> Path | None:
-        """The checkpoint to go on from, or None to start afresh; an error if either would harm a run."""
+        """The checkpoint to resume from, or None to start from scratch; an error if either would harm a run."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"run_dir={self.path} is a file: give a folder")
         if self._is_a_run():
@@ -69,7 +78,7 @@ class RunFolder:
         start = None if resume is None else find_checkpoint(resume)
         if own is not None and (start is None or not self.holds(start)):
             raise UsageError(
-                f"{self.path} already has checkpoints: add resume=auto to go on from them, or choose another run_dir"
+                f"{self.path} already has checkpoints: add resume=auto to continue from them, or choose another run_dir"
             )
         return start
 
@@ -88,38 +97,77 @@ class RunFolder:
     def holds(self, checkpoint: Path) -> bool:
         return self.checkpoints.is_dir() and checkpoint.parent.samefile(self.checkpoints)
 
-    def open(self, config: Config, start: Path | None, step: int) -> None:
-        """Claim the folder for a run that goes on after `step`, from the checkpoint `start`."""
+    def open(self, config: Config, start: Path | None, step: int, ended: bool) -> Path | None:
+        """Claim the folder for a run that resumes after `step` from `start`, and return where that lies now.
+
+        ended: the run has no step left, so that its summary still holds.
+        """
         try:
             self.checkpoints.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"cannot create {self.checkpoints} ({error.strerror}): choose another run_dir") from error
         self._take_lock()
-        for folder in (self.path, self.checkpoints):
+        for folder in (self.path, self.checkpoints, self.path / "lightning"):
             for left_by_a_kill in folder.glob(".*.????????.partial"):
                 remove(left_by_a_kill)
-        if start is not None and self.holds(start) and start.name != LAST:
-            self._point_last_at(start)
-        for later in (path for number, path in numbered_checkpoints(self.checkpoints).items() if number > step):
-            # The run has gone back. These are no longer its history, but they are not ours to delete.
-            later.rename(later.with_name(f"{later.name}.superseded-{uuid.uuid4().hex[:6]}"))
-        self.summary.unlink(missing_ok=True)
-        with atomic_write(self.path / CONFIG_FILE) as partial:
+        with atomic_write(self.path / CONFIG_FILE) as partial:  # First, so that a full disk changes nothing.
             partial.write_text(OmegaConf.to_yaml(config.stored()), encoding="utf-8")
+        if start is not None and self.holds(start):
+            numbered = self._number_last()
+            start = numbered if numbered and start.name == LAST else start
+            if start.name != LAST:
+                self._point_last_at(start)
+        later = [path for number, path in numbered_checkpoints(self.checkpoints).items() if number > step]
+        for path in later:
+            path.rename(self.superseded(path))
+        if self.summary.exists() and (later or not ended):
+            self.summary.rename(self.superseded(self.summary))
+        return start
 
     def close(self) -> None:
         if self._lock is not None:
             self._lock.release(force=True)
 
     def publish(self, step: int, keep: int) -> None:
-        """Make the finished checkpoint of `step` the last one, and remove all but the newest `keep`."""
-        self._point_last_at(self.checkpoints / step_file(step))
-        for old in list(numbered_checkpoints(self.checkpoints).values())[:-keep]:
-            remove(old.rename(self._scratch()))  # Half a folder must never bear a checkpoint's name.
+        """Make the finished checkpoint of `step` the last one, and remove all but the newest `keep`.
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
+        One that was saved under a larger `keep` goes by that number, so no later start can remove it sooner.
+        """
+        self._point_last_at(self.checkpoints / step_file(step))
+        self._saved_keep[step] = keep
+        for newer, (number, path) in enumerate(reversed(numbered_checkpoints(self.checkpoints).items())):
+            if newer >= keep and newer >= self._keep_of(number, path):
+                remove(path.rename(self._scratch()))  # Half a folder must never bear a checkpoint's name.
+
+    def write_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """Return the one that holds. A start that took no step leaves the earlier one, if it has the same losses."""
+        with suppress(FileNotFoundError, ValueError):
+            earlier = json.loads(self.summary.read_text("utf-8"))
+            if all(earlier.get(name) == summary[name] for name in summary if name.startswith(("step", "val_loss"))):
+                return earlier
+        if self.summary.exists():
+            self.summary.rename(self.superseded(self.summary))
         with atomic_write(self.summary) as partial:
             partial.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+        return summary
+
+    def _keep_of(self, step: int, checkpoint: Path) -> float:
+        """The `keep` that a checkpoint was saved under. A file that does not say is never removed."""
+        if step not in self._saved_keep:
+            self._saved_keep[step] = math.inf
+            with suppress(UsageError, KeyError, PermissionError):
+                header = read_checkpoint(checkpoint, verify=False).header
+                self._saved_keep[step] = header["config"]["checkpoint"]["keep"]
+        return self._saved_keep[step]
+
+    def _number_last(self) -> Path | None:
+        """Give `last.ckpt` its step's name if it is the only copy, which switching it over would delete."""
+        last = self.checkpoints / LAST
+        with suppress(UsageError, KeyError):
+            numbered = self.checkpoints / step_file(read_checkpoint(last, verify=False).header["global_step"])
+            if not (numbered.exists() or last.is_symlink()):
+                return last.rename(numbered)
+        return None
 
     def _take_lock(self) -> None:
         """The system frees the lock when its process dies, so a kill leaves none behind."""

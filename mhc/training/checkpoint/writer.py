@@ -68,18 +68,19 @@ class Writer:
             """No collective of ours: torch's save returns only when every rank's file is on the disk."""
             with unfinished:
                 try:
-                    metadata = save()
+                    save()
                 except dcp.CheckpointException as error:
                     raise _reason(error) from error
                 if first:
-                    content = header | {"format_version": SHARDED_VERSION, "index": index_of(metadata)}
+                    content = header | {"format_version": SHARDED_VERSION, "index": files.index}
                     write_part(partial / HEADER_FILE, content)
             if first:
                 publish()
 
         partial = ranks.on_first_rank(begin)
+        files = _IndexingWriter(partial, per_thread_copy_ahead=0)
         options: dict[str, Any] = {
-            "storage_writer": dcp.FileSystemWriter(partial, per_thread_copy_ahead=0),
+            "storage_writer": files,
             "planner": dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True),
         }
         if not self.background:
@@ -90,6 +91,16 @@ class Writer:
         executor = ThreadPoolExecutor(1)
         self._pending = executor.submit(finish, saving.result)
         executor.shutdown(wait=False)
+
+
+class _IndexingWriter(dcp.FileSystemWriter):
+    """Notes where each piece went, on rank 0. Whether the metadata that a save returns says so depends on torch."""
+
+    index: dict[str, dict[str, Any]]
+
+    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        super().finish(metadata, results)
+        self.index = index_of(metadata, results)
 
 
 @functools.cache
