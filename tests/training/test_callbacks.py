@@ -198,3 +198,25 @@ def test_a_run_that_version_0_2_stopped_early_has_ended(tmp_path):
 def test_a_run_that_was_out_of_time_resumes(tmp_path):
     changes = {"resume": "auto", "trainer__max_time": "00:00:00:00"}
     assert [job(tmp_path / "run", **changes)["step"] for _ in range(2)] == [1, 2]
+
+
+@pytest.mark.slow
+def test_the_summary_has_the_back_ends_of_every_stage(tmp_path, monkeypatch):
+    monkeypatch.setenv("MHC_BACKEND", "portable")
+    stages = ["trainer.devices=2", "parallel.stages=2", "data.micro_batch_size=4"]
+    assert main(jobs.arguments(tmp_path / "run", *stages, "model.dense_layers=1", "trainer.max_steps=1")) == 0
+    used = jobs.summary(tmp_path / "run")["backends"]
+    assert (used["dispatch"], used["cross_entropy"]) == ("portable", "portable")  # Only the second stage runs them.
+
+
+@pytest.mark.slow
+def test_two_ranks_stop_early_once_and_keep_their_best_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("MHC_BACKEND", "portable")
+    words = ["callbacks=[early-stopping,best]", "callbacks.early_stopping.patience=1", "trainer.devices=2"]
+    words += ["callbacks.early_stopping.min_delta=10", "parallel.experts=2", "checkpoint.sharded=true", "resume=auto"]
+    assert main(jobs.arguments(tmp_path / "run", *words)) == 0
+    first, best = jobs.summary(tmp_path / "run"), (tmp_path / "run/lightning/best.ckpt").read_bytes()
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    assert main(jobs.arguments(moved, *words)) == 0
+    assert (jobs.summary(moved), jobs.saved_step(moved)) == (first, 4)
+    assert (moved / "lightning/best.ckpt").read_bytes() == best
