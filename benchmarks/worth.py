@@ -2,7 +2,7 @@
 
 python benchmarks/worth.py corpus.txt [model.dim=128 ...] --minutes 60 --out runs/worth
 
-If it is stopped, repeat the command. docs/worth.md has the method.
+If it is stopped, repeat the command. docs/ablation.md has the method.
 """
 
 import argparse

@@ -6,7 +6,7 @@ import shutil
 project = html_title = "mhc"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx.ext.viewcode"]
 root_doc = "README"
-include_patterns = ["README.md", "docs/**"]
+include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**"]
 exclude_patterns = [".*", "build", "runs"]
 html_theme = "furo"
 html_show_copyright = False
@@ -23,19 +23,13 @@ autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 napoleon_use_ivar = True
 
-NAVIGATION = """
-```{toctree}
-:glob:
-:hidden:
-
-docs/**
-```
-"""
-
 
 def add_navigation(app, page, source):
+    """The sidebar has the README's table of pages, under the same headings."""
     if page == root_doc:
-        source[0] += NAVIGATION
+        for caption, links in re.findall(r"(?m)^\| \*\*(.+?)\*\* \|.*\n((?:\| \[.*\n)+)", source[0]):
+            pages = "\n".join(re.findall(r"(?m)^\| \[.*?\]\((.*?)\)", links))
+            source[0] += f"\n```{{toctree}}\n:caption: {caption}\n:hidden:\n\n{pages}\n```\n"
 
 
 def add_front_page(app, error):
