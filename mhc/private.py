@@ -48,13 +48,6 @@ def is_view(tensor: Tensor) -> bool:
         return True
 
 
-def int8_mm(left: Tensor, right: Tensor) -> Tensor:
-    """int8 [M, K] times int8 [K, N], exactly, in int32."""
-    if hasattr(torch, "_int_mm") and len(right) > 1:  # With one term, it can misread the strides and write nothing.
-        return torch._int_mm(left, right)
-    return (left.double() @ right.double()).int()
-
-
 def only_runs_forward(module: nn.Module) -> bool:
     """Whether calling the module does nothing but run its `forward`: it has no hooks, and no `compile()` of its own."""
     every = nn.modules.module
@@ -146,12 +139,22 @@ def flattened_group(mesh: Any) -> Any:
 
 
 class ConvertsOwnTensors(nn.Module):
-    """A module with a say in what `.to()`, `.half()` and the like make of its own tensors."""
+    """A module with a say in what `.to()`, `.half()`, loading and the like make of its own tensors."""
 
     def converted(self, convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
         return convert(tensor)
 
+    def loaded(self) -> None:
+        """Called when `load_state_dict` has set this module's own tensors."""
+
+    def convert_own(self, convert: Callable[[Tensor], Tensor]) -> Any:
+        return super()._apply(functools.partial(self.converted, convert), recurse=False)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for child in self.children() if recurse else ():
             child._apply(fn)
-        return super()._apply(functools.partial(self.converted, fn), recurse=False)
+        return self.convert_own(fn)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self.loaded()

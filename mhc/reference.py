@@ -9,12 +9,18 @@ It imports only torch, and computes in the dtype that it is given. Shapes:
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+
+def _check(name: str, value: str, known: Collection[str]) -> None:
+    if value not in known:
+        raise ValueError(f"{name} must be one of {', '.join(known)}, not {value!r}")
+
 
 # Hyper-connections
 
@@ -46,6 +52,7 @@ def coefficients(
     norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """pre, post and res. The rows of `weight` and `bias` are in that order, and `scale` has an entry for each."""
+    _check("kind", kind, ("mhc", "hc", "identity", "lite"))
     n, z = x.shape[-2], project(x, weight, norm_eps)
     pre = scale[0] * z[..., :n] + bias[:n]
     post = scale[1] * z[..., n : 2 * n] + bias[n : 2 * n]
@@ -128,14 +135,21 @@ def route(
     groups: int = 1,
     keep: int = 1,
     expert_idx: Tensor | None = None,
+    hashed: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """expert_idx, weights and scores. The bias only chooses; a replay or a hash table gives `expert_idx` itself."""
+    """expert_idx, weights and scores. The bias only chooses; a replay or a hash table gives `expert_idx` itself.
+
+    One renormalised choice always weighs 1. So that the task can train the router, the sum then counts as a constant
+    in backward; but not if the choice is `hashed`, and so cannot be learned.
+    """
+    _check("score", score, SCORES)
     scores = SCORES[score](x @ weight.T)
     if expert_idx is None:
         expert_idx = select(scores + bias, top_k, groups, keep)
     weights = scores.gather(-1, expert_idx)
     if renormalize:
-        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        total = weights.sum(-1, keepdim=True) + 1e-20
+        weights = weights / (total.detach() if top_k == 1 and not hashed else total)
     return expert_idx, weights * routed_scale, scores
 
 
@@ -160,6 +174,7 @@ def balance_loss(scores: Tensor, expert_idx: Tensor) -> Tensor:
 
 def rounded(x: Tensor, quant: str) -> Tensor:
     """x after "int8" or "fp8" (e4m3) quantisation with one scale a row. The gradient passes straight through."""
+    _check("quant", quant, ("none", "int8", "fp8"))
     if quant == "none":
         return x
     values, largest = x.detach().float(), {"int8": 127, "fp8": 448}[quant]
@@ -207,6 +222,7 @@ def experts(
     expert_quant: str = "none",
 ) -> Tensor:
     """The weighted sum of each token's experts. `quant` rounds the tokens; `expert_quant`, the matmuls' operands."""
+    _check("expert_quant", expert_quant, ("none", "int8", "fp8"))
     x, out = rounded(x, quant), torch.zeros_like(x)
     for expert, (first, second) in enumerate(zip(gate_up, down, strict=True)):
         token, choice = torch.where(expert_idx == expert)

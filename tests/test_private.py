@@ -46,13 +46,6 @@ def test_in_forward_mode():
         assert private.in_forward_mode()
 
 
-def test_int8_mm(monkeypatch):
-    left, want = torch.full((1, 3), -127, dtype=torch.int8), torch.tensor([[3 * 127**2]], dtype=torch.int32)
-    torch.testing.assert_close(private.int8_mm(left, left.T), want)
-    monkeypatch.setattr(private, "hasattr", lambda *_: False, raising=False)
-    torch.testing.assert_close(private.int8_mm(left, left.T), want)
-
-
 def test_is_view():
     assert [private.is_view(tensor) for tensor in (torch.ones(2), torch.ones(2)[:1])] == [False, True]
 
@@ -150,6 +143,18 @@ def test_the_layers_give_the_same_without_the_shortcuts(monkeypatch):
     assert private.transforming()
     assert not private.only_runs_forward(moe)
     assert all(map(torch.equal, forward_backward(model, x, parameters=model.parameters()), want))
+
+
+def test_a_module_hears_when_it_is_loaded():
+    class Doubling(private.ConvertsOwnTensors):
+        def loaded(self):
+            self.convert_own(torch.Tensor.double)
+
+    module = Doubling()
+    module.register_buffer("own", torch.zeros(1))
+    module.child = nn.Linear(1, 1)
+    nn.Sequential(module).load_state_dict(nn.Sequential(module).state_dict())
+    assert (module.own.dtype, module.child.weight.dtype) == (torch.float64, torch.float32)
 
 
 def test_after_backward():

@@ -79,3 +79,17 @@ def test_the_router_drops_as_the_reference_does(drop_by):
     routing = mhc.nn.Router(8, 4, 2, capacity_factor=0.5, drop_by=drop_by)(torch.randn(20, 8))
     priority = routing.weights if drop_by == "score" else None
     assert torch.equal(routing.expert_idx, reference.drop_overflow(routing.chosen, 4, 5, priority))
+
+
+@pytest.mark.parametrize("option", ["score", "quant", "expert_quant"])
+def test_an_unknown_option_of_the_experts_is_an_error(option):
+    moe = mhc.MoE(8, 4, 4, 2)
+    with pytest.raises(ValueError, match=f"^{option} must be one of .*'other'"):
+        reference.moe(
+            torch.randn(3, 8), moe.router.weight, moe.router.bias, *moe.experts.parameters(), 2, **{option: "other"}
+        )
+
+
+def test_an_unknown_kind_is_an_error():
+    with pytest.raises(ValueError, match=r"kind must be one of mhc, .*'mHC'"):
+        reference.connection(torch.randn(3, 4, 8), torch.sin, *mhc.HyperConnection(8).parameters(), kind="mHC")

@@ -48,8 +48,6 @@ class SwiGLU(_Weights):
 class Experts(_Weights):
     """SwiGLU experts, with `gate_up` [E, 2*hidden_dim, dim], gate first, and `down` [E, dim, hidden_dim]."""
 
-    expert_quant = "none"  # for an older pickle
-
     def __init__(
         self,
         dim: int,

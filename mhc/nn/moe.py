@@ -71,17 +71,6 @@ class MoE(nn.Module):
         """How tokens travel."""
         return self._quant if self.own_experts else getattr(self.experts, "quant", "none")
 
-    @quant.setter
-    def quant(self, quant: str) -> None:
-        checks.one_of("quant", quant, TRAINABLE_QUANTS)
-        self._quant = quant
-        if not self.own_experts:
-            self.experts.quant = quant
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """An older pickle has no dispatcher."""
-        super().__setstate__({"dispatcher": Dispatcher(), "own_experts": False} | state)
-
     def reset_parameters(self) -> None:
         for part in (self.router, self.experts, self.shared):
             if part is not None and hasattr(part, "reset_parameters"):

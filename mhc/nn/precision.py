@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from mhc.backends.interface import HALF, compute_dtype
+from mhc.ops.dense.wide import wide_linear_op
 from mhc.private import ConvertsOwnTensors
 
 
@@ -26,8 +28,14 @@ def assign(target: Tensor, values: Tensor) -> None:
     target.copy_(values)
 
 
+def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear`, for use with autocast off. Its backward stays out of autocast under `torch.compile` too."""
+    compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return wide_linear_op(x, weight) if compiled else F.linear(x, weight)
+
+
 class KeepsFloat32(ConvertsOwnTensors):
-    """A module whose own tensors follow `.to()`, `.half()` and the like in all but a narrowing to 16 bits."""
+    """A module whose own tensors follow `.to()`, `.half()`, loading and the like in all but a narrowing to 16 bits."""
 
     def keeps_float32(self, tensor: Tensor) -> bool:
         return True
@@ -37,6 +45,15 @@ class KeepsFloat32(ConvertsOwnTensors):
         if result.dtype in HALF and self.keeps_float32(tensor):
             return tensor.to(result.device, torch.float32)
         return result
+
+    def loaded(self) -> None:
+        self.restore_float32()  # `assign=True` takes over the dtypes of the state dict.
+
+    def restore_float32(self) -> None:
+        """Widen the tensors that something other than `.to()` has made 16-bit."""
+        own = (*self.parameters(recurse=False), *self.buffers(recurse=False))
+        if any(tensor.dtype in HALF and self.keeps_float32(tensor) for tensor in own):
+            self.convert_own(lambda tensor: tensor)
 
     def warn_if_narrowed(self, tensor: Tensor) -> None:
         """Some casts, FSDP's among them, do not go through `.to()`."""

@@ -2,22 +2,20 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from mhc import private
 from mhc.backends.interface import compute_dtype
 from mhc.errors import UsageError
 from mhc.nn import parts
 from mhc.nn.parts import Balancer, Loss, Score, Selector, Spec
-from mhc.nn.precision import KeepsFloat32, assign, wide_empty
-from mhc.nn.router_state import Ledger
+from mhc.nn.precision import KeepsFloat32, assign, wide_empty, wide_linear
+from mhc.nn.router_state import RouterState
 from mhc.nn.selection import HashTable, Routing, count_slots, drop_overflow
 from mhc.ops import checks
 from mhc.ops.library import full_precision
@@ -31,11 +29,12 @@ class Router(KeepsFloat32):
     select, losses, balancer: parts, or their specs, such as `{"name": "groups", "groups": 8, "keep": 4}`.
         Any `select(biased_scores, top_k)` will do, and any `loss(routing)`, which is multiplied by its `weight`.
     renormalize, routed_scale: a token's weights are its chosen scores, made to sum to 1, times the scale.
+        A single choice then always weighs the same, so with `top_k=1` the sum counts as a constant in backward.
     capacity_factor, drop_by: an expert keeps at most this many times its even share of the real tokens'
         slots, by "position" (the first) or by "score" (those of highest weight).
     drop_in_eval: drop in eval mode too, where a token's output then depends on the rest of its batch.
 
-    `route` is a function of its arguments and the weights. A call in training mode is also noted in `ledger`.
+    `route` is a function of its arguments and the weights. A call in training mode is also noted in `state`.
     """
 
     bias: Tensor
@@ -70,12 +69,6 @@ class Router(KeepsFloat32):
         checks.one_of("drop_by", drop_by, ("position", "score"))
         if capacity_factor is not None:
             checks.number("capacity_factor", capacity_factor)
-        if top_k == 1 and renormalize:
-            warnings.warn(
-                "mhc: with top_k=1, renormalize makes every routing weight the same, so the task's loss cannot train "
-                "the router: set renormalize=False",
-                stacklevel=2,
-            )
         self.dim, self.num_experts, self.top_k = dim, num_experts, top_k
         self.renormalize, self.routed_scale = renormalize, routed_scale
         self.capacity_factor, self.drop_by, self.drop_in_eval = capacity_factor, drop_by, drop_in_eval
@@ -96,7 +89,7 @@ class Router(KeepsFloat32):
             self.register_buffer("table", torch.empty(self.select.vocab_size, top_k, dtype=torch.int64))
             self.balancer = None  # No bias can move a fixed choice.
 
-        self.ledger = Ledger()  # Its counts are not buffers, which DDP would overwrite with rank 0's.
+        self.state = RouterState()  # Its counts are not buffers, which DDP would overwrite with rank 0's.
         self.reset_parameters()
 
     @torch.no_grad()
@@ -112,29 +105,24 @@ class Router(KeepsFloat32):
     @property
     def load(self) -> Tensor | None:
         """This rank's counts for the balancer, since the bias last moved."""
-        return self.ledger.load
-
-    @load.setter
-    def load(self, load: Tensor | None) -> None:
-        self.ledger.load = load
+        return None if self.state.load is None else self.state.load.clone()
 
     @property
     def loss(self) -> Tensor | None:
         """The latest training call's loss, until `aux_loss` takes it. What you assign replaces all that wait."""
-        return next((entry.routing.loss for entry in reversed(self.ledger.waiting())), self.ledger.assigned)
+        return next((entry.routing.loss for entry in reversed(self.state.waiting())), self.state.assigned)
 
     @loss.setter
     def loss(self, loss: Tensor | None) -> None:
         if loss is not None and self.pools_ranks:
             raise UsageError('aux_loss computes a loss of scope "global" itself: add your own term to losses=')
         if loss is None or (torch.is_grad_enabled() and not private.recomputing()):
-            self.ledger.take()
-            self.ledger.assigned = loss
+            self.state.take()
+            self.state.assigned, self.state.loss_scale = loss, None  # What was attached has been replaced.
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """An older pickle has no ledger."""
-        super().__setstate__({"ledger": Ledger(), "drop_in_eval": False, "_take_no_counts": []} | state)
-        self.load = vars(self).pop("load", self.load)
+    @property
+    def ledger(self) -> RouterState:
+        return self.state
 
     @property
     def drops(self) -> bool:
@@ -161,7 +149,7 @@ class Router(KeepsFloat32):
         if not self.training:
             return routing
         observed = None if self.balancer is None else self.balancer.observe(routing, self.bias)
-        return self.ledger.record(routing, observed, bool(self.losses))
+        return self.state.record(routing, observed, bool(self.losses), self.pools_ranks)
 
     def route(
         self,
@@ -171,12 +159,12 @@ class Router(KeepsFloat32):
         token_ids: Tensor | None = None,
         expert_idx: Tensor | None = None,
     ) -> Routing:
-        """`forward`, without the note in the ledger."""
+        """`forward`, without the note in `state`."""
         self.warn_if_narrowed(self.bias)
         dtype, length = compute_dtype(x.dtype), x.shape[-2] if x.ndim > 1 else 1
         sequences = math.prod(x.shape[:-2])
         with full_precision(x.device):
-            logits = F.linear(x.reshape(sequences * length, self.dim).to(dtype), self.weight.to(dtype))
+            logits = wide_linear(x.reshape(sequences * length, self.dim).to(dtype), self.weight.to(dtype))
             scores = self._scores(logits)
             if expert_idx is None:
                 chosen = self._choose(scores.detach(), mask, token_ids)
@@ -185,7 +173,10 @@ class Router(KeepsFloat32):
                 chosen = self._replayed(expert_idx, x)
                 weights = torch.where(chosen < 0, 0, scores.gather(1, chosen.clamp(min=0)))
             if self.renormalize:
-                weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+                total = weights.sum(-1, keepdim=True) + 1e-20
+                # The true gradient of s / s is 0, from which the task could teach the router nothing.
+                learns_one_choice = self.top_k == 1 and not isinstance(self.select, HashTable)
+                weights = weights / (total.detach() if learns_one_choice else total)
             if self.routed_scale != 1:
                 weights = weights * self.routed_scale
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mhc.errors import UsageError
 from mhc.nn.router import Router
-from mhc.nn.router_state import Entry
+from mhc.nn.router_state import Entry, LossScale
 from mhc.ops import checks
 from mhc.ops.library import full_precision
 
@@ -25,11 +25,12 @@ def aux_loss(model: nn.Module) -> Tensor:
     calls: list[tuple[Router, Entry]] = []
     losses: list[Any] = []
     for router in _routers(model):
-        calls += [(router, entry) for entry in router.ledger.take()]
-        if router.ledger.assigned is not None:
-            losses.append(router.ledger.assigned)
-            router.ledger.assigned = None
-    if any(entry.lacks_graph and router.weight.requires_grad for router, entry in calls):
+        calls += [(router, entry) for entry in router.state.take()]
+        if router.state.assigned is not None:
+            losses.append(router.state.assigned)
+            router.state.assigned = None
+    # An attached loss gets its gradient in the recomputation.
+    if any(entry.lacks_graph and r.weight.requires_grad and r.state.loss_scale is None for r, entry in calls):
         raise UsageError(
             "a router ran under reentrant activation checkpointing, where its loss can have no gradient: "
             "checkpoint with use_reentrant=False"
@@ -38,11 +39,21 @@ def aux_loss(model: nn.Module) -> Tensor:
         return torch.zeros((), dtype=torch.float32, device=next((p.device for p in model.parameters()), None))
     losses += [entry.routing.loss for router, entry in calls if not router.pools_ranks]
     pooled = [(router, entry) for router, entry in calls if router.pools_ranks]
-    counts = _summed([(entry.slots, router.ledger.group) for router, entry in pooled])
+    counts = _summed([(entry.slots, router.state.group) for router, entry in pooled])
     for (router, entry), global_counts in zip(pooled, counts, strict=True):
         with full_precision(global_counts.device):
             losses.append(router.loss_of(entry.routing, global_counts))
     return torch.stack([loss.to(losses[0].device) for loss in losses]).sum()
+
+
+def attach_losses(model: nn.Module, scale: LossScale | None) -> None:
+    """For a trainer that does not add `aux_loss`: backward through a router now also backpropagates its loss.
+
+    scale: gives the loss's gradient, from a tensor that holds 1, during each backward pass. None ends the attachment.
+    A loss of scope "global" is not attached, since it needs the collective in `aux_loss`.
+    """
+    for router in _routers(model):
+        router.state.loss_scale = None if router.pools_ranks else scale
 
 
 @torch.no_grad()
@@ -57,28 +68,29 @@ def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None, *
     loads = [
         (
             router.bias.new_zeros(balancer.shape(router.num_experts), dtype=torch.int64)
-            if router.load is None
-            else router.load,
-            router.ledger.group if group is None else group,
+            if router.state.load is None
+            else router.state.load.to(router.bias.device),
+            router.state.group if group is None else group,
         )
         for router, balancer in moving
     ]
     for (router, balancer), load in zip(moving, _summed(loads), strict=True):
+        router.restore_float32()  # A 16-bit bias would round its steps away.
         router.bias += balancer.shift(load, router.top_k).to(router.bias)
     for router in routers:
-        router.ledger.end_step()
+        router.state.end_step()
 
 
 def discard_balance(model: nn.Module) -> None:
     """Forget the load seen since the last `update_balance`, as after a step that was skipped."""
     for router in _routers(model):
-        router.ledger.end_step()
+        router.state.end_step()
 
 
 def set_balance_group(model: nn.Module, group: "dist.ProcessGroup | None") -> None:
     """Sum these routers' counts over `group`, such as the ranks that hold one pipeline stage. None is all ranks."""
     for router in _routers(model):
-        router.ledger.group = group
+        router.state.group = group
 
 
 def _summed(counts: list[tuple[Tensor, "dist.ProcessGroup | None"]]) -> list[Tensor]:

@@ -1,7 +1,5 @@
 """Settings under which a router could go wrong in silence."""
 
-import warnings
-
 import pytest
 import torch
 
@@ -10,11 +8,42 @@ from mhc.errors import UsageError
 from tests.compare import assert_near
 
 
-def test_top_1_with_renormalize_warns():
-    with pytest.warns(UserWarning, match="renormalize=False"):
-        mhc.MoE(16, 8, 4, 1)
-    with warnings.catch_warnings(action="error"):
-        mhc.MoE(16, 8, 4, 1, renormalize=False)
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_top_1_weighs_its_expert_by_1_and_gives_the_router_the_gradient_of_the_log_score(score):
+    moe = mhc.MoE(16, 8, 4, 1, score=score).double()
+    x, upstream = torch.randn(2, 9, 16, dtype=torch.float64)
+    out = moe(x)
+    (out * upstream).sum().backward()
+    scores = mhc.reference.SCORES[score](x @ moe.router.weight.T)
+    best, chosen = scores.max(-1, keepdim=True)
+    plain = mhc.reference.experts(x, chosen, torch.ones_like(best), *moe.experts.parameters()).detach()
+    assert torch.equal(moe.router.route(x).weights, torch.ones_like(best))
+    assert_near(out, plain, 1e-12)
+    (want,) = torch.autograd.grad((best.log() * plain * upstream).sum(), moe.router.weight)
+    assert_near(moe.router.weight.grad, want, 1e-9)
+    formula = mhc.reference.moe(x, moe.router.weight, moe.router.bias, *moe.experts.parameters(), 1, score=score)
+    assert_near(torch.autograd.grad((formula * upstream).sum(), moe.router.weight)[0], want, 1e-9)
+
+
+def test_the_task_alone_teaches_a_top_1_router_which_expert_is_right():
+    torch.manual_seed(0)
+    moe, x = mhc.MoE(8, 8, 2, 1, losses=None, balancer=None), torch.randn(512, 8)
+    right = (x[:, :1] > 0).long()
+    target = moe(x, expert_idx=right).detach()
+    optimizer = torch.optim.Adam(moe.router.parameters(), 0.02)
+    for _ in range(60):
+        optimizer.zero_grad()
+        (moe(x) - target).square().mean().backward()
+        optimizer.step()
+    assert (moe.router.route(x).chosen == right).float().mean() > 0.9
+
+
+def test_a_single_hashed_choice_gives_the_router_nothing_to_learn():
+    router, x = mhc.nn.Router(16, 4, 1, select=mhc.nn.HashTable(9)).double(), torch.randn(9, 16).double()
+    routing = router(x, token_ids=torch.arange(9))
+    formula = mhc.reference.route(x, router.weight, router.bias, 1, expert_idx=routing.chosen, hashed=True)[1]
+    for weights in (routing.weights, formula):
+        assert torch.autograd.grad(weights.sum(), router.weight)[0].abs().max() < 1e-12
 
 
 @pytest.mark.parametrize("asked", [False, True])
@@ -24,7 +53,7 @@ def test_a_frozen_routers_bias_stays_unless_asked(asked):
     moe(torch.randn(9, 16))
     mhc.update_balance(moe, frozen=asked)
     assert moe.router.bias.ne(0).any() == asked
-    assert moe.router.load is None
+    assert not moe.router.load.any()
 
 
 @pytest.mark.parametrize("asked", [False, True])
@@ -64,6 +93,31 @@ def test_rounded_parameters_are_reported(make):
     rounded = {name: weight.bfloat16() for name, weight in layer.named_parameters()}
     with pytest.warns(RuntimeWarning, match="rounded to torch.bfloat16.*ignored_params"):
         torch.func.functional_call(layer, rounded, torch.randn(3, 4, 8).bfloat16())
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_loading_a_bf16_state_dict_keeps_what_must_be_fp32(assign):
+    def make():
+        return torch.nn.Sequential(mhc.HyperConnection(8, mhc.MoE(8, 4, 4, 2)), mhc.ReduceStreams(8, 4, True))
+
+    saved = {name: torch.randn(tensor.shape).bfloat16() for name, tensor in make().state_dict().items()}
+    with torch.device("meta" if assign else "cpu"):
+        model = make().bfloat16()
+    model.load_state_dict(saved, assign=assign)
+    for name, tensor in model.state_dict().items():
+        narrow = "experts" in name or name.endswith("router.weight")
+        assert tensor.dtype == (torch.bfloat16 if narrow else torch.float32), name
+        assert torch.equal(tensor, saved[name])
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_a_bias_that_was_replaced_by_a_bf16_one_still_moves():
+    router = mhc.nn.Router(16, 4, 2)
+    router.bias = torch.ones(4, dtype=torch.bfloat16)
+    with pytest.warns(RuntimeWarning, match="rounded"):
+        router(torch.randn(16).expand(9, 16))
+    mhc.update_balance(router)
+    assert (router.bias - 1).abs().tolist() == pytest.approx([1e-3] * 4, rel=1e-3)
 
 
 def test_a_replayed_routing_keeps_its_choices_and_takes_todays_weights(on_cpu):

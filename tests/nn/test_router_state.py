@@ -2,20 +2,24 @@
 
 import copy
 import gc
-import warnings
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import mhc
-from mhc import reference
+from mhc import private, reference
 from mhc.errors import UsageError
-from mhc.nn import BalanceLoss
+from mhc.nn import BalanceLoss, router_state
+from mhc.nn.step import attach_losses
 from tests.compare import assert_near
 
 recomputed = partial(checkpoint, use_reentrant=False)
@@ -150,7 +154,8 @@ def test_a_layer_called_three_times_balances_each_call(wrap):
 @pytest.mark.parametrize(
     ("wrap", "backward", "most"), [(None, False, 1), (None, True, 1), (compiled, True, 2), (compiled, False, 10)]
 )
-def test_nothing_piles_up_for_one_who_never_asks(wrap, backward, most):
+def test_nothing_piles_up_for_one_who_never_asks(wrap, backward, most, monkeypatch):
+    monkeypatch.setattr(router_state, "MOST_UNASKED", 8)
     moe, seen, kept = layer(), [], []
     call = moe if wrap is None else wrap(moe)
     gc.disable()
@@ -166,8 +171,108 @@ def test_nothing_piles_up_for_one_who_never_asks(wrap, backward, most):
     finally:
         gc.enable()
     assert 1 <= len(kept) <= most
-    with pytest.warns(UserWarning, match="only the last 8") if most == 10 else warnings.catch_warnings(action="error"):
+    with pytest.raises(UsageError, match="once before the first forward") if most == 10 else nullcontext():
         mhc.aux_loss(moe)
+
+
+@pytest.mark.parametrize("calls", [12, 100])
+def test_the_first_aux_loss_has_every_call_of_a_compiled_layer(calls):
+    plain, other, xs = layer(), layer(), inputs(calls)
+    assert_near(step(other, compiled(other), xs), step(plain, plain, xs), 1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda moe: moe, compiled], ids=["eager", "compiled"])
+def test_threads_lose_no_load(wrap):
+    router, x, interval = layer().router, torch.randn(6, 16), sys.getswitchinterval()
+    call = wrap(router)
+    call(x)
+    once = router.load
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            routings = list(pool.map(call, [x] * 200))
+    finally:
+        sys.setswitchinterval(interval)
+    assert torch.equal(router.load, 201 * once)
+    assert_near(mhc.aux_loss(router) / routings[0].loss, torch.tensor(200.0), 0.006)  # The first call's may wait too.
+
+
+class Capture(TorchDispatchMode):
+    """Stands in for a CUDA graph: a replay runs the captured ops on the captured memory, and no Python of the model."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **(kwargs or {}))
+        self.calls.append((op, args, kwargs or {}, out))
+        return out
+
+    @torch.no_grad()
+    def replay(self):
+        for op, args, kwargs, out in self.calls:
+            for captured, fresh in zip(tree_leaves(out), tree_leaves(op(*args, **kwargs)), strict=True):
+                if torch.is_tensor(captured) and captured.data_ptr() != fresh.data_ptr():
+                    captured.copy_(fresh)
+
+
+@pytest.mark.parametrize("options", [{}, {"balancer": "quantile", "scope": "global"}], ids=str)
+def test_a_replayed_graph_goes_on_moving_the_bias(options, monkeypatch):
+    monkeypatch.setattr(private, "unseen_by_modes", nullcontext)  # A real capture sees every kernel.
+    plain, captured, static, graph = layer(**options), layer(**options), torch.randn(2, 6, 16), Capture()
+
+    def micro_batch(moe, x):
+        (moe(x).square().sum() + mhc.aux_loss(moe)).backward()
+
+    for context in (nullcontext(), graph):  # The warm-up, then the capture.
+        with context:
+            micro_batch(captured, static)
+        mhc.discard_balance(captured)
+    for _ in range(3):
+        for moe in (plain, captured):
+            moe.zero_grad(set_to_none=False)
+        for x in inputs(2):
+            micro_batch(plain, x)
+            static.copy_(x.detach())
+            graph.replay()
+        assert captured.router.load.any()
+        assert_near(captured.router.weight.grad, plain.router.weight.grad, 1e-5)
+        for moe in (plain, captured):
+            mhc.update_balance(moe)
+        assert torch.equal(captured.router.bias, plain.router.bias)
+
+
+def test_counting_goes_on_across_torch_func():
+    moe, (x,) = layer(), inputs(1)
+    for _ in range(2):
+        moe(x)
+        torch.func.grad(lambda x: moe(x).sum())(x)
+    assert moe.router.load.sum() == 4 * 24
+    mhc.update_balance(moe)
+    assert not moe.router.load.any()
+
+
+@pytest.mark.parametrize("way", ["eager", "reentrant", "selective", "compile", "compile around checkpoint"])
+def test_an_attached_loss_counts_once_whoever_adds_it(way):
+    plain, other, xs = layer(), layer(), inputs(2)
+    call = (WAYS | {"eager": lambda moe: moe, "reentrant": lambda moe: partial(checkpoint, moe, use_reentrant=True)})[
+        way
+    ](other)
+    attach_losses(other, lambda one: 3 * one)
+    want = step(plain, plain, xs)[3]
+    for also in (lambda aux: 0, lambda aux: aux.item(), lambda aux: 3 * aux):
+        other.zero_grad()
+        loss = sum(call(x).square().sum() for x in xs)
+        (loss + also(mhc.aux_loss(other))).backward()
+        assert_near(other.router.weight.grad, want, 1e-5)
+
+
+def test_an_attached_loss_keeps_a_factor_of_0_that_the_user_gave_it():
+    moe = layer()
+    attach_losses(moe, lambda one: one)
+    (0 * moe(*inputs(1)).sum() + 0 * mhc.aux_loss(moe)).backward()
+    assert not moe.router.weight.grad.any()
 
 
 def test_a_step_that_backward_has_passed_is_not_added_to_the_next():
@@ -205,7 +310,7 @@ def test_route_returns_loss_and_counts_and_records_nothing():
     assert mhc.aux_loss(router) == 0
 
 
-def test_a_copy_has_a_ledger_of_its_own():
+def test_a_copy_has_a_state_of_its_own():
     moe, (x,) = layer(), inputs(1)
     twin = copy.deepcopy(moe)
     compiled(twin)(x)
@@ -253,17 +358,15 @@ class Penalised(mhc.nn.Router):
 
 
 @pytest.mark.parametrize("losses", ["balance", None])
-def test_a_subclass_can_assign_its_loss_and_load(losses):
+def test_a_subclass_can_assign_its_loss(losses):
     router, (x, y) = Penalised(16, 4, 2, losses=losses), inputs(2)
     routing = router(x)
     with torch.no_grad():
         router(y)
     assert_near(mhc.aux_loss(router), routing.loss + routing.logits.square().mean(), 1e-6)
     router(x)
-    router.loss = router.load = None
-    mhc.update_balance(router)
+    router.loss = None
     assert mhc.aux_loss(router) == 0
-    assert not router.bias.any()
 
 
 def test_a_loss_weight_may_be_a_tensor():
@@ -273,21 +376,3 @@ def test_a_loss_weight_may_be_a_tensor():
     mean_logit.weight = torch.tensor(0.25)
     routing = mhc.nn.Router(16, 4, 2, losses=mean_logit)(*inputs(1))
     assert routing.loss == routing.logits.mean() / 4
-
-
-def test_quant_can_be_assigned():
-    moe, (x,) = layer(), inputs(1)
-    moe.quant = "int8"
-    assert torch.equal(moe(x), layer(quant="int8")(x))
-
-
-def test_a_layer_pickled_with_the_released_attributes_goes_on():
-    moe, old, xs = layer(), layer(), inputs(1)
-    moe.router.load = torch.tensor([9, 0, 0, 3])
-    added = {old: "_quant own_experts dispatcher", old.router: "ledger drop_in_eval _take_no_counts"}
-    for module, names in (added | {old.experts: "expert_quant"}).items():
-        for name in names.split():
-            del vars(module)[name]
-    vars(old.router).update(load=moe.router.load, global_load=None, loss=None, loss_lacks_graph=False)
-    old = copy.deepcopy(old)
-    assert_near(step(old, old, xs), step(moe, moe, xs), 1e-6)

@@ -1,4 +1,5 @@
 import copy
+import re
 import shutil
 import subprocess
 import sys
@@ -34,6 +35,37 @@ def layers(recompute):
 
 def test_layers_compile(on_cpu):
     assert_compiles(layers(recompute=on_cpu == "cpu"), [torch.randn(2, 5, 4, 8)], backend="aot_eager")
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_under_autocast_the_routers_gradients_are_eagers(backend):
+    router, x = mhc.nn.Router(64, 8, 2), torch.randn(2, 9, 64)
+    torch.compiler.reset()
+
+    def in_bf16(call):
+        return torch.autocast("cpu", torch.bfloat16)(lambda x: (call(x).weights, mhc.aux_loss(router)))
+
+    calls = torch.compile(router, backend=backend, fullgraph=True), router
+    assert_near(*(forward_backward(in_bf16(call), x, parameters=[router.weight]) for call in calls), 1e-5)
+
+
+def test_under_autocast_a_connections_gradients_are_eagers():
+    connection = randomised(mhc.HyperConnection(8, torch.sin))
+    model = torch.nn.Sequential(connection, randomised(mhc.ReduceStreams(8, 4, learned=True)))
+    torch.compiler.reset()
+    calls, x = (torch.compile(model, backend="aot_eager", fullgraph=True), model), torch.randn(5, 4, 8)
+    in_bf16 = torch.autocast("cpu", torch.bfloat16)
+    assert_near(*(forward_backward(in_bf16(call), x, parameters=model.parameters()) for call in calls), 1e-5)
+
+
+def test_every_op_is_defined_where_the_cache_tag_looks():
+    package = Path(mhc.__file__).parent
+    defining = [
+        path
+        for path in package.rglob("*.py")
+        if re.search(r"@op\(|\bOp\(|custom_op\(f?.mhc::", path.read_text("utf-8"))
+    ]
+    assert {path.relative_to(package).parts[0] for path in defining} == {"ops"}
 
 
 def test_the_transformer_compiles():

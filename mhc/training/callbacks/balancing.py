@@ -9,6 +9,7 @@ from torch import Tensor, nn
 import mhc
 from mhc.errors import UsageError
 from mhc.nn import Router
+from mhc.nn.step import attach_losses
 
 
 class Balancing(Callback):
@@ -21,12 +22,14 @@ class Balancing(Callback):
 
     Args:
         aux_loss: Add `mhc.aux_loss` to what `training_step` returns. A module that adds it itself is not counted
-            twice, since reading clears it. With manual optimisation the module must add it, and this must be False.
+            twice, and one that only logs it is still balanced. With manual optimisation the module must add it, and
+            this must be False.
         group: The ranks whose loads are summed; by default all.
     """
 
     def __init__(self, aux_loss: bool = True, group: "dist.ProcessGroup | None" = None) -> None:
         self.aux_loss, self.group = aux_loss, group
+        self._routers = nn.ModuleList()
         self._stepped = False
         self._scale = 0.0
 
@@ -38,13 +41,19 @@ class Balancing(Callback):
             raise UsageError(
                 "with manual optimisation, add mhc.aux_loss(self) to the loss, and use Balancing(aux_loss=False)"
             )
+        if self.aux_loss:  # For a loss that the module has read but not added, and for reentrant checkpointing.
+            attach_losses(self._routers, lambda one: _scaled(trainer, one))
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        attach_losses(self._routers, None)
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        attach_losses(self._routers, None)
 
     def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
         """`loss` is divided for accumulation and scaled for fp16 by now. Lightning goes on with this very tensor."""
         if self.aux_loss:
-            aux = mhc.aux_loss(self._routers) / trainer.accumulate_grad_batches
-            scaler = _scaler(trainer)
-            loss.add_(aux if scaler is None else scaler.scale(aux))
+            loss.add_(_scaled(trainer, mhc.aux_loss(self._routers)))
 
     def on_before_optimizer_step(self, trainer: Trainer, *_: Any) -> None:
         if not self._stepped and (scaler := _scaler(trainer)) is not None:
@@ -59,6 +68,12 @@ class Balancing(Callback):
             mhc.discard_balance(self._routers)
         else:
             mhc.update_balance(self._routers, self.group)
+
+
+def _scaled(trainer: Trainer, value: Tensor) -> Tensor:
+    """As Lightning scales a training loss."""
+    value, scaler = value / trainer.accumulate_grad_batches, _scaler(trainer)
+    return value if scaler is None else scaler.scale(value)
 
 
 def _scaler(trainer: Trainer) -> Any:
