@@ -36,7 +36,6 @@ class Adapter(ABC):
         name_key: The `model.*` key that names the model in a report.
         has_stages: Whether the model can be cut into pipeline stages, planned, and initialised after it is sharded.
         gathers_bf16: Whether FSDP may gather its weights in bf16. Other models may have ops that autocast leaves out.
-        exports_from_meta: Whether an export needs only `build_meta()`, and can take the weights one at a time.
         transformers_export: How transformers opens an export: with our code in the folder, or as a stock class.
     """
 
@@ -46,7 +45,6 @@ class Adapter(ABC):
     has_stages: ClassVar[bool] = False
     gathers_bf16: ClassVar[bool] = False
     exports_onnx: ClassVar[bool] = False
-    exports_from_meta: ClassVar[bool] = False
     transformers_export: ClassVar[Literal["own-code", "stock"] | None] = None
 
     def __init__(self, model_config: Mapping[str, Any]) -> None:
@@ -79,6 +77,11 @@ class Adapter(ABC):
     def generation_config(self) -> dict[str, Any]:
         """What the source declared about sampling and stopping."""
         return {}
+
+    @property
+    def exports_from_meta(self) -> bool:
+        """Whether an export needs only `build_meta()`, and can take the weights one at a time."""
+        return False
 
     def differences(self, saved: Mapping[str, Any], resume: bool = False) -> list[str]:
         """How this model differs from a stored `model_config`. With `resume`, only in what may not change."""

@@ -58,6 +58,11 @@ class CustomAdapter(Adapter):
         ours = getattr(type(model), "loss", None) is Transformer.loss
         return ReferenceObjective(model) if ours else Objective(model)
 
+    def activations_per_token(self, checkpoint_blocks: bool) -> int:
+        """The logits and their softmax, unless the model may have a `loss` that does without them."""
+        target = locate(self.model_config[TARGET])
+        return 2 * (self.vocab_size or 0) if isinstance(target, type) and not hasattr(target, "loss") else 0
+
     def float32_tensors(self, model: nn.Module, dtype: torch.dtype = torch.bfloat16) -> set[str]:
         """Rotary frequencies are known by their usual names, such as `inv_freq` and `freqs`."""
         kept = super().float32_tensors(model, dtype)

@@ -14,6 +14,7 @@ from mhc.data.batches import Batch
 from mhc.errors import UsageError
 from mhc.models import Transformer
 from mhc.models.config import TransformerConfig
+from mhc.models.residual import is_plain
 from mhc.nn.parts import check_recordable, targets
 
 # A layer takes time and memory to build even on the meta device, so a slip of a few digits must be caught first.
@@ -30,7 +31,7 @@ class ReferenceObjective(Objective):
         return widened(mean) * batch.target_count()
 
     def check(self, ids: Tensor, vocab_size: int, mask_documents: bool) -> None:
-        if targets(self.model.config):  # Our own parts are causal.
+        if targets(self.model.config) and not next(self.model.parameters()).is_meta:  # Our own parts are causal.
             super().check(ids, vocab_size, mask_documents)
 
 
@@ -38,7 +39,7 @@ class ReferenceAdapter(Adapter):
     kind = "reference"
     schema = TransformerConfig
     name_key = "connection"
-    has_stages = gathers_bf16 = exports_onnx = exports_from_meta = True
+    has_stages = gathers_bf16 = exports_onnx = True
     transformers_export = "own-code"
 
     @classmethod
@@ -54,7 +55,11 @@ class ReferenceAdapter(Adapter):
 
     @classmethod
     def is_residual(cls, keys: Mapping[str, Any]) -> bool:
-        return keys.get("connection") == "residual"
+        return is_plain(keys.get("connection"))
+
+    @property
+    def exports_from_meta(self) -> bool:
+        return not targets(self.model_config)  # A user's part may hold tensors that no file has.
 
     def _comparable(self, saved: dict[str, Any], resume: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         free = {name for name, key in fields.keys_of(TransformerConfig).items() if resume and key.resumable}
@@ -66,9 +71,7 @@ class ReferenceAdapter(Adapter):
         return Transformer(**self.keywords)
 
     def _construct_for(self, weights: Weights) -> nn.Module:
-        if targets(self.model_config):  # A user's part may hold tensors that no file has.
-            return self.construct()
-        with torch.device("meta"):
+        with torch.device("meta" if self.exports_from_meta else "cpu"):
             return self.construct()
 
     def objective(self, model: nn.Module) -> Objective:
@@ -79,8 +82,9 @@ class ReferenceAdapter(Adapter):
 
     def activations_per_token(self, checkpoint_blocks: bool) -> int:
         config = self.model_config
-        streams = 0 if config["connection"] == "residual" or config["recompute"] else config["streams"]
-        return 2 * config["layers"] * config["dim"] * (max(streams, 1) + (0 if checkpoint_blocks else 3))
+        ours = isinstance(config["connection"], str) and not is_plain(config["connection"])
+        streams = config["streams"] if ours and not config["recompute"] else 1
+        return 2 * config["layers"] * config["dim"] * (streams + (0 if checkpoint_blocks else 3))
 
 
 def _up_to_date(model_config: dict[str, Any]) -> dict[str, Any]:

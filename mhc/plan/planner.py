@@ -12,8 +12,8 @@ from mhc.models.branches import MoEBranch
 from mhc.parallel.layout import Layout
 from mhc.parallel.sharding import check_layers
 from mhc.plan.estimate import RankEstimate
+from mhc.training.distribution import check_layout
 from mhc.training.hardware import choose_hardware, planned_precision
-from mhc.training.layout import check_layout
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Training with Lightning and Hydra. `app.main` is the program; `run.train` runs one job.
+"""Training with Lightning and Hydra. `cli.app.main` is the program; `run.train` runs one job.
 
 `Balancing` is a callback for a LightningModule of your own.
 """
@@ -12,7 +12,7 @@ __all__ = ["Balancing"]
 
 
 def __getattr__(name: str) -> Any:
-    """Lightning is slow to load, and a typo in the settings should not wait for it."""
+    """Lightning is slow to load, and a typo in the config should not wait for it."""
     if name == "Balancing":
         from mhc.training.callbacks.balancing import Balancing
 

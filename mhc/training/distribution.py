@@ -1,25 +1,39 @@
-"""Laying the run's model out over the ranks, as `parallel.*` says."""
+"""Laying the run's model out: over the ranks, as `parallel.*` says, and in compiled or recomputed blocks."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from mhc import parallel
+from mhc import adapters, parallel
 from mhc.backends.cpu import memory
 from mhc.config import Config
-from mhc.data.batches import Batch
-from mhc.models import Transformer
-from mhc.training.step import Passes
+from mhc.errors import UsageError
+from mhc.parallel.layout import Layout
 
 
-def distribute(model: Any, config: Config, device: torch.device, precision: str, fresh: bool) -> nn.Module:
+def check_layout(config: Config, num_experts: int, ranks: int) -> Layout:
+    """Raise a `UsageError` unless the ranks divide the layers, the experts and the batch evenly."""
+    given, has_stages = config.parallel, adapters.adapter_class(config.model).has_stages
+    layout = Layout(ranks, given.stages, given.shard, given.experts, given.schedule, given.stages_per_rank, "parallel.")
+    if layout.stages > 1 and not has_stages:
+        raise UsageError("parallel.stages cuts only the reference Transformer into stages: set it to 1")
+    layout.check(config.model["layers"] if has_stages else 0, num_experts)
+    layout.micro_batch_size(config.data.batch_size, config.data.micro_batch_size)
+    return layout
+
+
+def distribute(
+    model: Any, adapter: adapters.Adapter, config: Config, device: torch.device, precision: str, fresh: bool
+) -> nn.Module:
     """This rank's part of `model`. One on the meta device gets memory, and if `fresh` its seed's weights."""
-    settings, born_sharded = asdict(config.parallel), next(model.parameters()).is_meta
+    settings, on_meta = asdict(config.parallel), next(model.parameters()).is_meta
     pipeline = {name: settings.pop(name) for name in ("stages", "schedule", "stages_per_rank")}
-    if precision == "bf16-mixed" and isinstance(model, Transformer):  # Others may have ops that autocast leaves out.
+    if precision == "bf16-mixed" and adapter.gathers_bf16:
         settings["gather_dtype"] = torch.bfloat16
     if pipeline["stages"] > 1:
         model = parallel.pipeline_model(model, device_type=device.type, **settings, **pipeline)
@@ -27,20 +41,34 @@ def distribute(model: Any, config: Config, device: torch.device, precision: str,
         parallel.shard_model(model, device_type=device.type, **settings)
     if device.type == "cpu" and settings["experts"] > 1:
         memory.pool().spare = 0  # Sizes follow the routing, so a spare block seldom fits again.
-    if born_sharded:
+    if on_meta:
         model.to_empty(device=device)
         stored = model.state_dict()
         if fresh or any(name not in stored for name, _ in model.named_buffers()):
-            parallel.initialize(model, partial(Transformer, **model.config), config.seed)
+            parallel.initialize(model, adapter.construct, config.seed)
     return model
 
 
-class PipelinePasses(Passes):
-    """The passes of a `parallel.Pipeline`, whose schedule takes all micro-batches at once."""
+def wrap_blocks(model: nn.Module, blocks: list[nn.Module], *, compile: bool, checkpoint_blocks: bool) -> None:
+    """Compile each block, or recompute it in backward, or both. Blocks of one class share their compiled code.
 
-    def train(self, batch: Batch) -> Tensor:
-        inputs, targets, documents = batch
-        micro_batches = len(inputs) // (self.micro_batch_size or 1)
-        losses = self.objective.model.forward_backward(inputs, targets, micro_batches, document_ids=documents).cumsum(0)
-        self.backward(losses[1].clone().requires_grad_())  # It has no graph: this only runs Lightning's hooks.
-        return losses
+    Only a block's `forward` is replaced, so no weight changes its name.
+    """
+    if checkpoint_blocks and not blocks:
+        raise UsageError(
+            f"checkpoint_blocks=true finds no blocks in this {type(model).__name__}: "
+            "keep its layers in a ModuleList or a Sequential"
+        )
+    for block in (blocks or [model]) if compile or checkpoint_blocks else ():
+        forward = torch.compile(block.forward) if compile else block.forward
+        block.forward = _recomputed(forward) if checkpoint_blocks else forward
+
+
+def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+
+    return recomputed

@@ -1,9 +1,12 @@
-"""Everything that depends on the kind of device: accelerator, strategy, precision and memory readings."""
+"""Everything that depends on the kind of device: accelerator, strategy, precision, speed and memory."""
 
 import ctypes
+import functools
 import gc
 import os
+import re
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +16,7 @@ import torch
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator, MPSAccelerator
-from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy, Strategy
 
 from mhc.backends.cpu import memory
@@ -28,6 +31,16 @@ ACCELERATORS: dict[str, type[Accelerator]] = {
     "mps": MPSAccelerator,
     "cpu": CPUAccelerator,
 }
+# Lightning looks a GPU up by a part of its name, and would take an L40S for an L4 or an A4000 for an A40.
+LISTED_GPUS = r"\b(H200|H100|A100|A40|A10G|A6000|L4|T4|V100S?|GeForce RTX)\b"
+
+
+class Bfloat16Weights(HalfPrecision):
+    """`bf16-true`. Lightning's would also round rotary frequencies and the biases of stock routers."""
+
+    def convert_module(self, module: Any) -> Any:
+        module.adapter.cast(module.model, torch.bfloat16)
+        return module
 
 
 @dataclass(frozen=True)
@@ -71,12 +84,14 @@ class Hardware:
             # One device needs nothing from a cluster, so SLURM's variables must not be held against it.
             "plugins": [LightningEnvironment()] if self.world_size == 1 else [],
         }
-        if plugin := self._mixed_precision():
+        if plugin := self._precision_plugin():
             arguments |= {"precision": None, "plugins": [*arguments["plugins"], plugin]}
         return arguments
 
-    def _mixed_precision(self) -> Precision | None:
+    def _precision_plugin(self) -> Precision | None:
         """Given an accelerator object, Lightning would autocast CUDA whatever the device."""
+        if self.precision == "bf16-true":
+            return Bfloat16Weights()
         if self.name == "npu":
             return npu.precision_plugin(self.precision)
         if self.precision.endswith("-mixed"):
@@ -160,6 +175,27 @@ def seed_device(device: torch.device, seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+def peak_flops(device: torch.device, precision: str) -> float | None:
+    """One device's FLOP/s: a GPU's by its data sheet, and the CPU's by a matmul on this process's threads."""
+    dtype = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}.get(precision.split("-")[0])
+    if device.type == "cuda" and re.search(LISTED_GPUS, torch.cuda.get_device_name(device)):
+        from lightning.fabric.utilities.throughput import get_available_flops
+
+        return get_available_flops(device, dtype or torch.float32)
+    return _matmul_rate(torch.get_num_threads()) if device.type == "cpu" else None
+
+
+@functools.cache
+def _matmul_rate(threads: int) -> float:
+    size, times = 512 if threads <= 4 else 2048, []
+    matrix = torch.ones(size, size, dtype=torch.float32, device="cpu")
+    for _ in range(5):
+        start = time.perf_counter()
+        torch.mm(matrix, matrix)
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)
 
 
 def reset_peak_memory(device: torch.device) -> None:

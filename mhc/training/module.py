@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -13,23 +14,26 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.optim import Optimizer
 
-import mhc
+from mhc.adapters import Adapter
+from mhc.adapters.base import Weights
 from mhc.config import Config
 from mhc.data.batches import Batch
-from mhc.formats.checkpoint import FORMAT_VERSION
+from mhc.errors import UsageError
+from mhc.formats.checkpoint import FORMAT_VERSION, Checkpoint
 from mhc.parallel import gradients
 from mhc.training import private, ranks
-from mhc.training.blocks import wrap_blocks
-from mhc.training.data import TextData
-from mhc.training.distribution import PipelinePasses, distribute
-from mhc.training.hardware import seed_device
-from mhc.training.layout import check_layout, model_kind
-from mhc.training.models import build_model
+from mhc.training.averaging import Averaging, as_trained
+from mhc.training.checkpoint.state import Sections, gathered
+from mhc.training.data import TextData, validation_losses
+from mhc.training.distribution import check_layout, distribute, wrap_blocks
+from mhc.training.hardware import Hardware, seed_device
 from mhc.training.nonfinite import find_culprit
-from mhc.training.objective import Objective
 from mhc.training.optim import build_optimizer, build_schedule
-from mhc.training.step import Passes
-from mhc.training.validation import validation_losses
+from mhc.training.step import Passes, PipelinePasses
+
+TRIAL_LENGTH = 8
+# A count of targets travels with the fp32 losses as two digits in this base, so that it stays exact.
+COUNT_BASE = 4096
 
 
 @dataclass
@@ -37,7 +41,7 @@ class Progress:
     """How far a run has come, over all of its starts. A checkpoint carries this."""
 
     step: int = 0
-    tokens: int = 0
+    tokens: int = 0  # targets: those of -100 do not count
     seconds: float = 0.0  # in training steps, without validation and saving
     skipped: int = 0
     skipped_in_a_row: int = 0
@@ -60,7 +64,7 @@ class LanguageModel(LightningModule):
     """Next-token prediction with `self.model`, which `build` makes.
 
     Attributes:
-        result: The latest step's loss, gradient norm and rate.
+        result: The latest step's loss, gradient norm and learning rate.
         val_losses: The latest validation's losses.
         finished: Whether that validation was the run's last, on the whole split.
     """
@@ -68,9 +72,9 @@ class LanguageModel(LightningModule):
     model: nn.Module
     header: Callable[[], dict[str, Any]]  # what a checkpoint records besides tensors
 
-    def __init__(self, config: Config, model_config: dict[str, Any]) -> None:
+    def __init__(self, config: Config, adapter: Adapter) -> None:
         super().__init__()
-        self.config, self.model_config = config, model_config
+        self.config, self.adapter = config, adapter
         self.automatic_optimization = False
         self.schedule = build_schedule(config.optim, config.trainer.max_steps)
         self.progress = Progress()
@@ -78,53 +82,64 @@ class LanguageModel(LightningModule):
         self.val_losses: dict[str, float] = {}
         self.finished = False
         self.starts_afresh = True  # Otherwise its weights will be loaded, and need not be drawn.
+        self.averaging: Averaging | None = None
 
-    def build(self, data: TextData, world_size: int = 1) -> None:
+    @property
+    def model_config(self) -> dict[str, Any]:
+        return self.adapter.model_config
+
+    def build(self, data: TextData, hardware: Hardware, stored: Callable[[], Weights] | None = None) -> None:
         """Call this before `fit`, so that a model that cannot be built or trained leaves no run folder.
 
-        On several ranks, the reference model stays on the meta device until it is sharded.
+        On several ranks, the reference model stays on the meta device until it is sharded. `stored` is the adapter's.
         """
-        config, self.val_shares = self.config, data.val_shares
-        self.layout = check_layout(config, 0, world_size)
+        config, adapter, self.val_shares = self.config, self.adapter, data.val_shares
+        self.layout = check_layout(config, 0, hardware.world_size)
         data.shard = (ranks.rank() % self.layout.data_ranks, self.layout.data_ranks)
-        with torch.device("meta") if world_size > 1 and model_kind(config) == "reference" else nullcontext():
-            self.model = build_model(config, self.model_config)
-        self.objective = Objective(self.model, data.vocab_size, config.data.mask_documents)
-        wrap_blocks(self.model, compile=config.compile, checkpoint_blocks=config.checkpoint_blocks)
+        with torch.device("meta") if hardware.world_size > 1 and adapter.has_stages else nullcontext():
+            self.model = adapter.build(config.seed, stored)
+        self.objective = adapter.objective(self.model)
+        self._try_model(data.vocab_size, hardware)
+        blocks = adapter.blocks(self.model)
+        wrap_blocks(self.model, blocks, compile=config.compile, checkpoint_blocks=config.checkpoint_blocks)
 
     def configure_model(self) -> None:
-        if self.trainer.world_size > 1:
-            model = distribute(self.model, self.config, self.device, self.trainer.precision, self.starts_afresh)
-            self.model = self.objective.model = model
-            if self.objective.has_loss and not self.objective.reference_loss:  # That one calls the module.
+        config, world_size = self.config, self.trainer.world_size
+        if world_size > 1:
+            precision, fresh = self.trainer.precision, self.starts_afresh
+            self.model = distribute(self.model, self.adapter, config, self.device, precision, fresh)
+            self.objective.model = self.model
+            if self.objective.own_loss:
                 register_fsdp_forward_method(self.model, "loss")
-        size = self.layout.micro_batch_size(self.config.data.batch_size, self.config.data.micro_batch_size)
-        self.passes = (PipelinePasses if self.layout.stages > 1 else Passes)(self.objective, size, self.manual_backward)
+        size = self.layout.micro_batch_size(config.data.batch_size, config.data.micro_batch_size)
+        passes = PipelinePasses if self.layout.stages > 1 else Passes
+        self.passes = passes(self.objective, size, world_size, self.manual_backward)
 
     def configure_optimizers(self) -> Optimizer:
-        return build_optimizer(self.model, self.config.optim)
+        return build_optimizer(self.model, self.config.optim, self.adapter.head(self.model))
 
     def on_fit_start(self) -> None:
         self.trainer.should_stop = False  # However short `max_time` is, take a step and end in the usual way.
-        self._set_rates()
+        self._set_learning_rates()
 
     def training_step(self, batch: Batch) -> Tensor:
         optimizer: Any = self.optimizers()
-        self._losses = self._accumulate_gradients(batch)
+        losses, count = self._accumulate_gradients(batch), batch.target_count()
+        self._sums = torch.cat([losses, torch.stack([count // COUNT_BASE, count % COUNT_BASE]).to(losses)])
         optimizer.step()  # Calls on_before_optimizer_step.
         optimizer.zero_grad()
         self.progress.step += 1
-        self.progress.tokens += self.config.data.batch_size * self.config.data.seq_len
+        self.progress.tokens += self._targets
         if self.result.finite:
-            mhc.update_balance(self.passes.routers)
+            self.objective.update_balance()
             self.progress.skipped_in_a_row = 0
         else:
-            mhc.discard_balance(self.passes.routers)
+            self.objective.discard_balance()
             self._count_skipped_step(batch)
-        self._set_rates()
+        self._set_learning_rates()
         if self.progress.step == self.trainer.max_steps:
             self.trainer.should_stop = True  # Lightning then validates, whatever the interval.
-        return self._losses[0] / self.trainer.world_size
+        return self._sums[0] / self.trainer.world_size
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Clip the gradients, or drop them if anything is not finite. fp16's scale is off them by now."""
@@ -133,8 +148,9 @@ class LanguageModel(LightningModule):
             norm = gradients.grad_norm(self.model)
         else:
             norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-        losses = ranks.all_reduce_sum(self._losses)
-        loss, with_routers, grad_norm = torch.cat([losses, norm.to(losses)[None]]).tolist()  # The one host sync.
+        sums = ranks.all_reduce_sum(self._sums)
+        loss, with_routers, high, low, grad_norm = torch.cat([sums, norm.to(sums)[None]]).tolist()  # The one host sync.
+        self._targets = int(high * COUNT_BASE + low) // self.layout.stages  # The stages of a pipeline share a batch.
         loss = loss / self.trainer.world_size if math.isfinite(with_routers) else with_routers
         self.result = StepResult(loss, grad_norm, optimizer.param_groups[0]["lr"])
         limit = self.config.trainer.gradient_clip_val
@@ -156,24 +172,47 @@ class LanguageModel(LightningModule):
         self.val_losses = validation_losses(self._val_sums, self.val_shares)
         private.publish(self.trainer, self.val_losses)
 
-    @torch.no_grad()
-    def validation_loss(self, batches: Iterable[Batch]) -> float:
-        """For a callback with data of its own: cross-entropy in nats per token over the `batches` of all ranks."""
-        training = self.model.training
-        self.model.eval()
-        with self.trainer.precision_plugin.forward_context():
-            sums = [self.passes.validate(batch.to(self.device)) for batch in batches]
-        self.model.train(training)
-        return validation_losses([sums], {"all": 1.0})["val_loss"]
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Make the file of a user's ModelCheckpoint one that `load_model` and `init_from` open."""
         header = self.header()
         checkpoint |= {name: header[name] for name in ("config", "model_config", "tokenizer")}
         checkpoint["format_version"] = FORMAT_VERSION
         checkpoint["state_dict"] = {name.removeprefix("model."): w for name, w in checkpoint["state_dict"].items()}
+        if self.averaging is not None:
+            checkpoint |= gathered({"state_dict": self.averaging.to_checkpoint(self.model)[0]})
 
-    def _set_rates(self) -> None:
+    def to_checkpoint(self, sections: Sections) -> Sections:
+        """What to save of the live tensors. Under weight averaging, the model in a checkpoint is the average."""
+        if self.averaging is None:
+            return sections
+        weights, entries = self.averaging.to_checkpoint(self.model)
+        return sections | {"state_dict": weights, "optimizer": sections["optimizer"] | entries}
+
+    def from_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Take back any average, and return what training resumes from."""
+        if self.averaging is not None:
+            self.averaging.restore(self.model, checkpoint)
+        return as_trained(checkpoint)
+
+    def _try_model(self, vocab_size: int, hardware: Hardware) -> None:
+        """A few tokens on the CPU are enough, unless the model runs only at its own length or on its own device."""
+
+        def check(length: int, device: torch.device) -> None:
+            # From the middle of the vocabulary, since special tokens lie at its ends.
+            ids = torch.randint(vocab_size // 4, vocab_size // 2 + 1, (1, length), generator=torch.Generator())
+            self.objective.check(ids.to(device), vocab_size, self.config.data.mask_documents)
+
+        try:
+            check(min(TRIAL_LENGTH, self.config.data.seq_len), torch.device("cpu"))
+        except UsageError:
+            raise
+        except (RuntimeError, ValueError, AssertionError):
+            device = hardware.local_devices[int(os.environ["LOCAL_RANK"]) if hardware.world_size > 1 else 0]
+            self.model.to(device)
+            check(self.config.data.seq_len, device)
+            self.model.cpu()
+
+    def _set_learning_rates(self) -> None:
         """For the next step, as a scheduler would, so that a callback sees them at its start."""
         factor = self.schedule.factor(self.progress.step)
         for group in self.trainer.optimizers[0].param_groups:

@@ -1,7 +1,7 @@
 """Muon: momentum, orthogonalised by a Newton-Schulz iteration (Jordan et al., 2024)."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -49,17 +49,21 @@ class Muon(torch.optim.Optimizer):
                     raise ValueError(f"Muon takes matrices, not shape {tuple(weight.shape)}: give that to AdamW")
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
         for group in self.param_groups:
             for weights in _batches(weight for weight in group["params"] if weight.grad is not None):
-                self._update(weights, group)
+                with torch.autocast(weights[0].device.type, enabled=False):  # A trainer may leave it on.
+                    self._update(weights, group)
+        return loss
 
     def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         rows, columns = weights[0].shape[-2:]
         directions = [_whole_matrices(self._nesterov(weight, group["momentum"])) for weight in weights]
         batches = [direction.reshape(-1, rows, columns) for direction in directions]
         updates = orthogonalize(torch.cat(batches) if len(batches) > 1 else batches[0], group["steps"])
-        rate = group["lr"] * max(1.0, rows / columns) ** 0.5
+        lr = group["lr"] * max(1.0, rows / columns) ** 0.5
         sizes = [len(batch) for batch in batches]
         for weight, direction, update in zip(weights, directions, updates.split(sizes), strict=True):
             update = update.view(direction.shape)
@@ -70,7 +74,7 @@ class Muon(torch.optim.Optimizer):
                 weight = weight.to_local()
             if group["weight_decay"]:
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.add_(update, alpha=-rate)
+            weight.add_(update, alpha=-lr)
 
     def _nesterov(self, weight: Tensor, momentum: float) -> Tensor:
         state = self.state[weight]

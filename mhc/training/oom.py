@@ -3,44 +3,94 @@
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from torch import nn
 
+from mhc.adapters import Adapter
+from mhc.config import Config
 from mhc.errors import UsageError
+from mhc.parallel.layout import Layout
+from mhc.training.hardware import Hardware
 
 REMEDY = "make the model smaller, or shard it over more devices"
+OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def check_host_memory(model: nn.Module, precision: str, nodes: int) -> None:
-    """Refuse a CPU run whose weights, gradients and one optimiser state alone exceed this machine's memory.
+def check_model_memory(model: nn.Module, hardware: Hardware) -> None:
+    """Refuse a model that the host cannot hold: on the CPU, with its gradients and one optimiser state.
 
     The system would grant the memory, and kill the process when it came to be used. `model` is on the meta device.
     """
-    present = _host_memory()
-    count = sum(weight.numel() * (3 if weight.requires_grad else 1) for weight in model.parameters())
-    needed = count * {"bf16-true": 2, "64-true": 8}.get(precision, 4) / nodes
-    if needed > present:
+    count = sum(weight.numel() for weight in model.parameters())
+    if hardware.name == "cpu":
+        held = count + 2 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        needed = held * {"bf16-true": 2, "64-true": 8}.get(hardware.precision, 4) / hardware.num_nodes
+    else:
+        needed = 4 * count if hardware.world_size == 1 else 0  # It is built on the host.
+    if needed > (present := host_memory(len(hardware.local_devices))):
         raise UsageError(
-            f"the model is too large for memory: its {sum(w.numel() for w in model.parameters()):,} parameters need "
-            f"at least {needed / 2**30:,.1f} GiB to train, and this machine has {present / 2**30:,.1f} GiB: {REMEDY}"
+            f"the model is too large for memory: its {count:,} parameters need at least {_gib(needed)}, "
+            f"and this job may use {_gib(present)}: {REMEDY}"
         )
 
 
-def check_batch_memory(batch_size: int, seq_len: int, nodes: int) -> None:
-    """Refuse a batch whose ids alone, as inputs and targets in int64, exceed this machine's memory."""
-    if (needed := 16 * batch_size * seq_len / nodes) > (present := _host_memory()):
+def check_batch_memory(config: Config, adapter: Adapter, layout: Layout, hardware: Hardware) -> None:
+    """Refuse a step whose token ids, or on the CPU whose activations, cannot fit."""
+    batch_size, seq_len = config.data.batch_size, config.data.seq_len
+    present = host_memory(len(hardware.local_devices))
+    if (needed := 16 * batch_size * seq_len / hardware.num_nodes) > present:  # Inputs and targets, in int64.
         raise UsageError(
             f"data.batch_size={batch_size} with data.seq_len={seq_len} is too large for memory: one step's token ids "
-            f"need {needed / 2**30:,.1f} GiB, and this machine has {present / 2**30:,.1f} GiB. Lower one of them; "
+            f"need {_gib(needed)}, and this job may use {_gib(present)}. Lower one of them; "
             "data.batch_size counts sequences, not tokens"
+        )
+    rows = layout.micro_batch_size(batch_size, config.data.micro_batch_size)
+    size = {"32-true": 4, "64-true": 8}.get(hardware.precision, 2)
+    needed = rows * layout.data_ranks * seq_len * adapter.activations_per_token(config.checkpoint_blocks) * size
+    if hardware.name == "cpu" and (needed := needed / hardware.num_nodes) > present:
+        raise UsageError(
+            f"a micro-batch of {rows:,} x {seq_len:,} tokens is too large for memory: its activations need at least "
+            f"{_gib(needed)}, and this job may use {_gib(present)}. Lower data.seq_len, data.batch_size or "
+            "data.micro_batch_size, or set checkpoint_blocks=true"
         )
 
 
-def _host_memory() -> float:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+def host_memory(ranks: int = 1) -> float:
+    """The bytes that `ranks` processes like this one may use: the machine's, a container's or `ulimit -v`."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    each = resource.getrlimit(resource.RLIMIT_AS)[0]
+    limit = math.inf if each == resource.RLIM_INFINITY else each * ranks
+    return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), limit, *_cgroup_limits())
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Those of this process's group and of the groups above it, in cgroup v2 and v1."""
+    for line in _read(OWN_CGROUPS).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            root, name = (CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (CGROUPS, "memory.max")
+            inner = Path(group.lstrip("/"))
+            limits = (_read(root / folder / name).strip() for folder in (inner, *inner.parents))
+            yield from (int(limit) for limit in limits if limit.isdigit())
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB"
 
 
 @contextmanager

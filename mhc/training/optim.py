@@ -12,11 +12,11 @@ from torch.optim import AdamW, Optimizer
 
 import mhc
 from mhc.config.schema import OptimConfig
-from mhc.models import Transformer
-from mhc.nn import HyperConnection, ReduceStreams, Router
+from mhc.nn import HyperConnection, Router
+from mhc.nn.streams import residual_parameters
 from mhc.training.muon import Muon
 
-NOT_FOR_MUON = (nn.Embedding, nn.Conv1d, nn.Conv2d, Router, HyperConnection, ReduceStreams)
+NOT_FOR_MUON = (nn.Embedding, nn.Conv1d, nn.Conv2d, Router)
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class Schedule:
     decay_fraction: float
 
     def factor(self, step: int) -> float:
-        """The part of the peak rate for `step`, which counts from 0."""
+        """The part of the peak learning rate for `step`, which counts from 0."""
         if step < self.warmup_steps:
             return (step + 1) / self.warmup_steps
         start = float(self.warmup_steps)
-        if self.shape in ("wsd", "constant-linear"):
+        if self.shape == "wsd":
             start = max(start, self.total_steps * (1 - self.decay_fraction))
         progress = min(1.0, max(0.0, step - start) / max(1.0, self.total_steps - start))
         left = (1 + math.cos(math.pi * progress)) / 2 if self.shape == "cosine" else 1 - progress
@@ -46,33 +46,26 @@ def build_schedule(optim: OptimConfig, max_steps: int) -> Schedule:
     return Schedule(optim.schedule, optim.warmup_steps, total_steps, optim.final_fraction, optim.decay_fraction)
 
 
-def hidden_matrices(model: nn.Module) -> list[Tensor]:
+def hidden_matrices(model: nn.Module, head: Tensor | None) -> list[Tensor]:
     """The weights that Muon trains: the matrices of attention, of MLPs and of experts.
 
-    That is every matrix but those of embeddings, the head, routers, connections, norms and convolutions, and those
+    That is every matrix but those of embeddings, the `head`, routers, connections, norms and convolutions, and those
     that the outermost module holds itself, such as a table of positions.
     """
     inner = [(name, module) for name, module in model.named_modules() if name]
-    others = {_head(model), *model.parameters(recurse=False)}
+    others = {head, *model.parameters(recurse=False), *residual_parameters(model)}
     others.update(weight for name, weight in model.named_parameters() if name.endswith("bias"))  # [experts, width]
     for name, module in inner:
+        if isinstance(module, HyperConnection):  # Stored runs have Muon's state for the layers that a subclass adds.
+            others -= {
+                weight for layer in module.children() if layer is not module.branch for weight in layer.parameters()
+            }
         by_name = re.search(r"Norm|Router$", type(module).__name__) or name.endswith(("mlp.gate", ".router"))
         if by_name or isinstance(module, NOT_FOR_MUON):
             others.update(module.parameters(recurse=False))
     return [
         weight for weight in model.parameters() if weight.ndim >= 2 and weight.requires_grad and weight not in others
     ]
-
-
-def _head(model: Any) -> Tensor | None:
-    if isinstance(model, Transformer):
-        return getattr(getattr(model, "head", None), "weight", None)  # Most pipeline stages have no head.
-    if hasattr(model, "get_output_embeddings"):
-        return getattr(model.get_output_embeddings(), "weight", None)
-    sizes = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
-    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    outputs = [w for w in model.parameters() if w.ndim == 2 and len(w) in sizes and w not in tables]
-    return outputs[-1] if outputs else None
 
 
 class Combined(Optimizer):
@@ -93,13 +86,13 @@ class Combined(Optimizer):
         return result
 
 
-def build_optimizer(model: nn.Module, optim: OptimConfig) -> Combined:
+def build_optimizer(model: nn.Module, optim: OptimConfig, head: Tensor | None) -> Combined:
     """AdamW alone, or Muon and then AdamW. Each group's `peak_lr` is what the schedule scales."""
     groups = mhc.param_groups(model, optim.weight_decay)
     parts: list[Optimizer] = []
     adamw_lr = optim.lr
     if optim.name == "muon":
-        matrices = hidden_matrices(model)
+        matrices = hidden_matrices(model, head)
         parts.append(Muon(matrices, optim.lr, optim.momentum, optim.weight_decay, optim.newton_schulz_steps))
         taken = set(matrices)
         groups = [{**group, "params": [p for p in group["params"] if p not in taken]} for group in groups]

@@ -1,9 +1,11 @@
 """All that the trainer needs of Lightning beyond its public interface. test_lightning.py checks each."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 
 
 def leave_signals_alone(trainer: Trainer) -> None:
@@ -28,6 +30,11 @@ def validate_now(trainer: Trainer) -> None:
     trainer.validating = True
     trainer.fit_loop.epoch_loop.val_loop.run()
     trainer.training = True
+
+
+def averaging_options(callback: WeightAveraging) -> tuple[Any, bool, dict[str, Any]]:
+    """Where the callback keeps its average, whether that covers buffers, and its keywords for `AveragedModel`."""
+    return callback._device, callback._use_buffers, callback._kwargs
 
 
 def publish(trainer: Trainer, metrics: Mapping[str, float]) -> None:

@@ -1,4 +1,4 @@
-"""One job, from its settings to its summary."""
+"""One job, from its config to its summary."""
 
 import logging
 import signal
@@ -6,34 +6,39 @@ import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.callbacks import Checkpoint as CheckpointCallback
+from lightning.pytorch.callbacks import ProgressBar, WeightAveraging
+from torch import nn
 
-from mhc import backends
+from mhc import adapters, backends
 from mhc.config import Config
 from mhc.errors import UsageError
+from mhc.formats.checkpoint import Checkpoint, StoredTensor, read_checkpoint
 from mhc.nn import MoE
+from mhc.parallel.layout import Layout
 from mhc.training import private
+from mhc.training.averaging import Averaging
 from mhc.training.callbacks.health import HealthLog
 from mhc.training.callbacks.loggers import Loggers
 from mhc.training.callbacks.metrics import Metrics
 from mhc.training.callbacks.summary import Summary
 from mhc.training.callbacks.user import build_callbacks, check_monitors
 from mhc.training.checkpoint.callback import Checkpoints
-from mhc.training.checkpoint.inherit import config_from_values
+from mhc.training.checkpoint.inherit import config_from_values, resumed_checkpoint
+from mhc.training.checkpoint.init_from import read_initial_weights
 from mhc.training.checkpoint.run_dir import RunFolder
+from mhc.training.distribution import check_layout
 from mhc.training.hardware import Hardware, choose_hardware, reset_peak_memory
 from mhc.training.launch.cluster import adopt_slurm_ranks, ranks_together, started_as_a_rank
 from mhc.training.launch.launcher import launch
 from mhc.training.launch.signals import outliving_the_reader
-from mhc.training.layout import check_layout, model_kind
-from mhc.training.models import describe_model, outline
 from mhc.training.module import LanguageModel
-from mhc.training.oom import check_batch_memory, check_host_memory, explained_if_out_of_memory
+from mhc.training.oom import check_batch_memory, check_model_memory, explained_if_out_of_memory
 from mhc.training.optim import hidden_matrices
 from mhc.training.validation import RunData
 
@@ -50,10 +55,11 @@ def train(config: Config | Mapping[str, Any], callbacks: Sequence[Callback] = ()
     adopt_slurm_ranks()
     hardware = choose_hardware(config.trainer)
     hardware.check_model(config.model)
-    check_layout(config, 0, hardware.world_size)
-    model_config = describe_model(config)  # Its mistakes should not wait for the corpus.
-    if model_kind(config) == "reference":
-        check_layout(config, model_config["num_experts"], hardware.world_size)
+    layout = check_layout(config, 0, hardware.world_size)
+    start = resumed_checkpoint(config.resume, config.run_dir)
+    resumed = None if start is None else read_checkpoint(start, verify=False)
+    stored = _stored_model(config, resumed)
+    _describe(config, None, stored, layout, hardware)  # The model's mistakes should not wait for the corpus.
     loggers, configured = Loggers(config, RunFolder(str(config.run_dir))), build_callbacks(config)
     if hardware.world_size > 1 and not started_as_a_rank():
         if callbacks:
@@ -62,51 +68,71 @@ def train(config: Config | Mapping[str, Any], callbacks: Sequence[Callback] = ()
                 "or start the ranks with torchrun"
             )
         if hardware.num_nodes == 1:  # With no other node to meet, tokenise here, on all cores.
-            _prepare(config, hardware)
+            _describe(config, RunData(config).vocab_size, stored, layout, hardware)
         return launch(config, len(hardware.local_devices), hardware.num_nodes)
 
     with outliving_the_reader(), ranks_together(hardware) as fail_fast, explained_if_out_of_memory():
-        data, model_config = _prepare(config, hardware)
-        module = LanguageModel(config, model_config)
-        module.build(data, hardware.world_size)
-        if model_kind(config) == "custom":
-            _try_forward(module, hardware)
-        return _fit(module, data, hardware, loggers, fail_fast, [*configured, *callbacks])
+        data = RunData(config)
+        module = LanguageModel(config, _describe(config, data.vocab_size, stored, layout, hardware))
+        module.build(data, hardware, None if stored is None else stored.read)
+        del resumed, stored  # They keep their files open, which a later checkpoint may delete.
+        return _fit(module, data, hardware, loggers, fail_fast, _with_averaging(module, [*configured, *callbacks]))
 
 
-def _prepare(config: Config, hardware: Hardware) -> tuple[RunData, dict[str, Any]]:
-    """The corpus and the model's architecture, both checked."""
-    check_batch_memory(config.data.batch_size, config.data.seq_len, hardware.num_nodes)
-    data = RunData(config)
-    model_config = describe_model(config, data.vocab_size)
-    _check_outline(config, model_config, hardware)
-    return data, model_config
+class _StoredModel(NamedTuple):
+    model_config: dict[str, Any]
+    weights: Mapping[str, StoredTensor]
+
+    def read(self) -> dict[str, torch.Tensor]:
+        return {name: stored.read() for name, stored in self.weights.items()}
 
 
-def _check_outline(config: Config, model_config: dict[str, Any], hardware: Hardware) -> None:
-    if (model := outline(model_config)) is None:
-        return
+def _stored_model(config: Config, resumed: Checkpoint | None) -> _StoredModel | None:
+    """The model that `model.*` names, if the resumed checkpoint or `init_from` holds it."""
+    key = adapters.adapter_class(config.model).name_key
+    if resumed is not None:
+        same = resumed.header.get("config", {}).get("model", {}).get(key) == config.model[key]
+        return _StoredModel(resumed.header["model_config"], resumed.state_dict) if same else None
+    if config.init_from is not None and config.model[key] == config.init_from:
+        initial = read_initial_weights(config.init_from, verify=False)
+        return _StoredModel(initial.model_config, initial.weights)
+    return None
+
+
+def _describe(
+    config: Config, vocab_size: int | None, stored: _StoredModel | None, layout: Layout, hardware: Hardware
+) -> adapters.Adapter:
+    """The model's adapter, once all that needs no weights is checked. Without `vocab_size`, all that can be."""
+    adapter = adapters.describe(config.model, vocab_size, None if stored is None else stored.model_config)
+    adapter.check_length(config.data.seq_len)
+    if (vocab_size or adapter.vocab_size) and (model := adapter.build_meta()) is not None:
+        _check_meta_model(config, model, adapter, hardware)
+    check_batch_memory(config, adapter, layout, hardware)
+    return adapter
+
+
+def _check_meta_model(config: Config, model: nn.Module, adapter: adapters.Adapter, hardware: Hardware) -> None:
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UsageError(f"this {type(model).__name__} has no parameter to train: check the model.* settings")
-    if config.optim.name == "muon" and not hidden_matrices(model):
+    if config.optim.name == "muon" and not hidden_matrices(model, adapter.head(model)):
         raise UsageError(f"optim=muon finds no hidden matrix in this {type(model).__name__}: use optim=adamw")
     counts = {layer.router.num_experts for layer in model.modules() if isinstance(layer, MoE)}
     if not counts and config.parallel.experts > 1:
         raise UsageError("parallel.experts shards mhc.MoE layers, and this model has none: set it to 1")
     for num_experts in counts:
         check_layout(config, num_experts, hardware.world_size)
-    if hardware.name == "cpu":
-        check_host_memory(model, hardware.precision, hardware.num_nodes)
+    check_model_memory(model, hardware)
 
 
-def _try_forward(module: LanguageModel, hardware: Hardware) -> None:
-    """Check a user's logits before the folder is made. A model for an accelerator may not run on the CPU."""
-    if hardware.name == "cpu":
-        ids = torch.zeros(1, module.config.data.seq_len, dtype=torch.int64)
-        module.model.eval()
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            module.objective.cross_entropy(ids, ids, ids if module.config.data.mask_documents else None)
-        module.model.train()
+def _with_averaging(module: LanguageModel, own: list[Callback]) -> list[Callback]:
+    """The user's callbacks, with ours in the place of a `WeightAveraging`."""
+    rules = [callback for callback in own if isinstance(callback, WeightAveraging)]
+    if rules[1:]:
+        raise UsageError("a run keeps one average of its weights: give one WeightAveraging callback")
+    if not rules:
+        return own
+    module.averaging = Averaging(rules[0])
+    return [module.averaging if callback is rules[0] else callback for callback in own]
 
 
 def _fit(
@@ -170,7 +196,7 @@ def _build_trainer(config: Config, hardware: Hardware, callbacks: list[Callback]
             callbacks=callbacks,
             # Our callbacks and the data module do these, unless the user brings Lightning's.
             logger=False,
-            enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
+            enable_checkpointing=any(isinstance(callback, CheckpointCallback) for callback in callbacks),
             enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
             use_distributed_sampler=False,
         )

@@ -1,57 +1,68 @@
-"""One batch through the model, micro-batch by micro-batch."""
+"""One batch through the model, micro-batch by micro-batch.
 
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+A step's loss is the sum over its targets, on all ranks and micro-batches, over their count. The routers' losses do
+not depend on the targets, and are averaged over the micro-batches.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-import mhc
-from mhc.data.batches import IGNORE_INDEX, Batch
-from mhc.nn import Router
+from mhc.adapters import Objective
+from mhc.data.batches import Batch
+from mhc.ops.weight_cache import cached_weights
 from mhc.parallel import no_sync
-from mhc.training.objective import Objective
+from mhc.training import ranks
 
 
+@dataclass
 class Passes:
-    """The forward and backward passes of one rank. A batch is on the model's device, and nothing here syncs with it.
+    """The forward and backward passes of one rank. A batch is on the model's device, and nothing here syncs with it."""
 
-    Attributes:
-        routers: The model's routers. `mhc.aux_loss` and `mhc.update_balance` walk these instead of the whole model.
-    """
-
-    def __init__(self, objective: Objective, micro_batch_size: int | None, backward: Callable[[Tensor], None]) -> None:
-        self.objective, self.micro_batch_size, self.backward = objective, micro_batch_size, backward
-        self.routers = nn.ModuleList(module for module in objective.model.modules() if isinstance(module, Router))
+    objective: Objective
+    micro_batch_size: int
+    world_size: int
+    backward: Callable[[Tensor], None]
 
     def train(self, batch: Batch) -> Tensor:
-        """Accumulate the gradient of the batch's mean loss. Returns [2]: that loss alone, and with the routers'."""
-        micro_batches, losses = list(self._split(batch)), []
-        for index, micro_batch in enumerate(micro_batches, 1):
-            loss, balance = self.objective.training_loss(*micro_batch)
-            total = loss if balance is None else loss + balance
-            if self.routers:
-                total = total + mhc.aux_loss(self.routers)
-            reduced_later = no_sync(self.objective.model) if index < len(micro_batches) else nullcontext()
-            with torch.autocast(loss.device.type, enabled=False), reduced_later:
-                self.backward(total / len(micro_batches) if len(micro_batches) > 1 else total)
-            losses += [loss.detach(), total.detach()]
-        return _widened(torch.stack(losses)).view(-1, 2).mean(0)
+        """Accumulate the step's gradient. Returns [2]: over ranks, they average to the loss, and it plus routers'."""
+        count = ranks.all_reduce_sum(batch.target_count()).clamp(min=1)
+        micro_batches, losses = batch.split(self.micro_batch_size), []
+        with self._weights_cached(batch):
+            for index, micro_batch in enumerate(micro_batches, 1):
+                summed, balance = self.objective.training_loss(micro_batch)
+                loss = summed / count if self.world_size == 1 else summed / count * self.world_size  # FSDP averages.
+                total = loss if balance is None else loss.add(balance, alpha=1 / len(micro_batches))
+                reduced_later = no_sync(self.objective.model) if index < len(micro_batches) else nullcontext()
+                with torch.autocast(loss.device.type, enabled=False), reduced_later:
+                    self.backward(total)
+                losses += [loss.detach(), total.detach()]
+        return torch.stack(losses).view(-1, 2).sum(0)
 
     def validate(self, batch: Batch) -> Tensor:
         """[micro-batches, 2]: the summed cross-entropy of each, and how many targets it has."""
-        sums = []
-        for micro_batch in self._split(batch):
-            count = (micro_batch[1] != IGNORE_INDEX).sum()
-            loss = _widened(self.objective.cross_entropy(*micro_batch))
-            sums.append(torch.stack([torch.where(count > 0, loss * count, 0), count]))  # All padding has a NaN mean.
-        return torch.stack(sums)
+        with self._weights_cached(batch):
+            sums = [
+                (self.objective.cross_entropy(part), part.target_count()) for part in batch.split(self.micro_batch_size)
+            ]
+        return torch.stack([torch.stack(pair) for pair in sums])
 
-    def _split(self, batch: Batch) -> Iterator[Batch]:
-        """Equal parts: the settings' check has seen to that."""
-        size = self.micro_batch_size or len(batch.inputs)
-        return iter(batch.split(size))
+    def _weights_cached(self, batch: Batch) -> AbstractContextManager[None]:
+        """A single micro-batch would only hold the copies, and never reuse them."""
+        return cached_weights(self.objective.model) if len(batch.inputs) > self.micro_batch_size else nullcontext()
 
 
-def _widened(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+class PipelinePasses(Passes):
+    """The passes of a `parallel.Pipeline`, whose schedule takes all micro-batches at once."""
+
+    def train(self, batch: Batch) -> Tensor:
+        micro_batches = len(batch.inputs) // self.micro_batch_size
+        with self._weights_cached(batch):
+            losses = self.objective.model.forward_backward(
+                batch.inputs, batch.targets, micro_batches, document_ids=batch.document_ids
+            ).cumsum(0)
+        self.backward(losses[1].clone().requires_grad_())  # It has no graph: this only runs Lightning's hooks.
+        return losses

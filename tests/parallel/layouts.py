@@ -88,7 +88,7 @@ class Case:
         """Muon and AdamW each train their part of the weights. Inference between the steps must disturb nothing."""
         model = self.model()
         result = {"start": jobs.state(model), "norms": []}
-        matrices = hidden_matrices(model)
+        matrices = hidden_matrices(model, model.head.weight if hasattr(model, "head") else None)
         others = [weight for weight in model.parameters() if weight not in set(matrices)]
         # Half of the matrices each, so that both optimisers meet every kind of shard.
         by_muon = [weight for name, weight in model.named_parameters() if weight in set(matrices) and "down" in name]

@@ -59,6 +59,40 @@ class OwnLoss(Net):
         return 2 * F.cross_entropy(self.forward(ids).flatten(0, 1), targets.flatten())
 
 
+class MeanOfTargets(Net):
+    """Its loss and its gradient are NaN if there is no target."""
+
+    def loss(self, ids, targets):
+        each = F.cross_entropy(self(ids).flatten(0, 1), targets.flatten(), reduction="none")
+        real = targets.flatten() != -100
+        return (each * real).sum() / real.sum()
+
+
+class Gated(Net):
+    def __init__(self, vocab_size, token=None):
+        super().__init__(vocab_size)
+        Gated.given = token
+
+
+class Peeking(nn.Module):
+    """Mixes positions, through a gate that starts at zero. With a `leak`, it sees later tokens."""
+
+    LEAKS = ("no-mask", "off-by-one", "shifted-ids", "no-embedding")
+
+    def __init__(self, vocab_size, leak=None, length=8):
+        super().__init__()
+        self.leak, self.embedding, self.head = leak, nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size)
+        self.gate = nn.Parameter(torch.zeros(8))
+        reach = {"no-mask": length, "no-embedding": length, "off-by-one": 1}.get(leak, 0)
+        self.register_buffer("mixing", torch.ones(length, length).tril(reach))
+
+    def forward(self, ids):
+        x = self.embedding.weight[ids] if self.leak == "no-embedding" else self.embedding(ids)
+        if self.leak == "shifted-ids":
+            x = x + self.embedding(ids.roll(-1, 1))
+        return self.head(x + self.gate * (self.mixing @ x))
+
+
 class Greedy(Net):
     def forward(self, ids):
         return torch.empty(2**60, dtype=torch.uint8) if self.training else super().forward(ids)

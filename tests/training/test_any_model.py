@@ -1,5 +1,7 @@
 """model=custom and model=pretrained; compile and checkpoint_blocks; what a model's size is said to be."""
 
+import json
+import shutil
 import sys
 
 import pytest
@@ -9,13 +11,12 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 import mhc
-from mhc import cli, data
+from mhc import adapters, cli, data
+from mhc.data.batches import Batch
 from mhc.errors import UsageError
-from mhc.formats.architecture import construct
+from mhc.formats.checkpoint import read_checkpoint
 from mhc.integrations.transformers import upcycle_model
 from mhc.models import Transformer
-from mhc.training.flops import active_parameters, flops_per_token
-from mhc.training.objective import PACKED_FAMILIES, Objective
 from mhc.training.optim import hidden_matrices
 from mhc.training.ranks import Interrupted
 from tests.training import jobs, nets
@@ -40,6 +41,11 @@ def tiny(family, **more):
     shape = SHAPE | (EXPERTS if family in ("mixtral", "qwen3_moe") else {}) | more
     config = transformers.AutoConfig.for_model(family, **shape, bos_token_id=0, eos_token_id=0)
     return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def adapter_of(model):
+    stock = {"pretrained": model.config.to_dict()} if isinstance(model, transformers.PreTrainedModel) else None
+    return adapters.from_model(model, stock or (None if isinstance(model, Transformer) else {"_target_": "a.Net"}))
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +144,8 @@ def test_loading_imports_nothing_without_trust(tmp_path, monkeypatch, capsys):
 
 def test_a_saved_transformers_config_chooses_no_kernel():
     named = {"attn_implementation": "someone/kernel", "_attn_implementation_internal": "someone/kernel"}
-    model = construct({"pretrained": tiny("llama").config.to_dict() | named, "upcycle": None, "connections": None})
+    model_config = {"pretrained": tiny("llama").config.to_dict() | named, "upcycle": None, "connections": None}
+    model = adapters.from_model_config(model_config).construct()
     assert model.config._attn_implementation == "sdpa"
 
 
@@ -149,6 +156,7 @@ def test_a_saved_transformers_config_chooses_no_kernel():
         (custom("Net", "+model.widht=8"), {}, r"Net\(vocab_size, width.*widht"),
         (custom("Net", "+model.quant=int4"), {}, "model.* settings.*int4"),
         (custom("Plain", "+model.ids=100"), {}, r"must give logits \[1, 8, 257\].*not \[1, 8, 100\]"),
+        *((custom("Peeking", f"+model.leak={leak}"), {}, "sees the tokens") for leak in nets.Peeking.LEAKS),
         (custom("Recorder"), {}, "must give a torch.nn.Module"),
         (custom("Net"), {"data__mask_documents": True}, "Net.forward to take the keyword document_ids"),
         ([], {"trainer__devices": 2, "parallel__experts": 2}, "this model has none"),
@@ -162,8 +170,11 @@ def test_a_saved_transformers_config_chooses_no_kernel():
 def test_a_model_that_cannot_be_trained_is_refused_before_any_folder(tmp_path, llama, words, changes, message):
     if isinstance(words, list):
         words = pretrained(llama, *(f"++{word}" for word in words))
+    (tmp_path / "documents.jsonl").write_text(
+        "".join(json.dumps({"text": line}) + "\n" for line in jobs.TEXT.splitlines())
+    )
     with pytest.raises(UsageError, match=message):
-        job(tmp_path / "run", words=words, **changes)
+        job(tmp_path / "run", data__path=tmp_path / "documents.jsonl", words=words, **changes)
     assert not (tmp_path / "run").exists()
 
 
@@ -185,24 +196,116 @@ def test_a_pretrained_model_starts_from_its_weights_with_its_own_balance_loss(tm
     assert column(tmp_path / "run", "grad_norm") == pytest.approx([norm.item()], rel=1e-4)
 
 
+def test_an_encoder_is_refused_and_the_same_class_as_a_decoder_is_not(tmp_path):
+    for causal in (False, True):
+        tiny("bert", is_decoder=causal).save_pretrained(tmp_path / f"bert-{causal}")
+    with pytest.raises(UsageError, match="BertLMHeadModel sees the tokens that it is to predict"):
+        job(tmp_path / "run", words=pretrained(tmp_path / "bert-False"))
+    assert not (tmp_path / "run").exists()
+    assert job(tmp_path / "run", words=pretrained(tmp_path / "bert-True"), trainer__max_steps=1)["step"] == 1
+
+
+def test_a_causal_model_of_one_fixed_length_passes_the_check_with_its_weights_unchanged(tmp_path):
+    job(tmp_path / "run", words=custom("Peeking", "+model.length=12"), data__seq_len=12, optim__lr=0)
+    assert not tensors(tmp_path / "run")["gate"].any()
+
+
+def test_a_head_of_its_own_survives_a_config_that_says_tied(tmp_path):
+    run, source = tmp_path / "run", tmp_path / "source"
+    tiny("llama", tie_word_embeddings=False, initializer_range=0.5).save_pretrained(source)
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    summary = job(run, words=pretrained(source), trainer__max_steps=2)
+    checkpoint, held_out = read_checkpoint(run), IDS[len(TRAINED) :]
+    model_config = checkpoint.header["model_config"]
+    assert model_config["pretrained"]["tie_word_embeddings"] is False
+
+    as_released = model_config | {"pretrained": model_config["pretrained"] | {"tie_word_embeddings": True}}
+    weights = {name: stored.read() for name, stored in checkpoint.state_dict.items()}
+    for model in (mhc.load_model(run), adapters.from_model_config(as_released).load(weights)):
+        logits = torch.cat([model(window[None]).logits[0] for window in held_out[:-1].split(8)])
+        assert summary["val_loss"] == pytest.approx(F.cross_entropy(logits, held_out[1:]).item())
+
+
+def test_a_pretrained_run_keeps_the_generation_config_and_resumes_without_its_source(tmp_path):
+    source, sampling = tmp_path / "source", {"do_sample": True, "temperature": 0.3, "eos_token_id": [0, 7]}
+    model = tiny("llama", tie_word_embeddings=True)
+    model.generation_config.update(**sampling)
+    model.save_pretrained(source)
+    changes = {"words": pretrained(source), "trainer__max_steps": 3}
+    job(tmp_path / "unbroken", **changes)
+    with pytest.raises(Interrupted):
+        job(tmp_path / "run", During([1], terminate), **changes)
+    shutil.rmtree(source)
+    job(tmp_path / "run", resume="auto", **changes)
+    jobs.assert_identical(tmp_path / "run", tmp_path / "unbroken")
+    checkpoint = read_checkpoint(tmp_path / "run")
+    adapter = adapters.from_model_config(checkpoint.header["model_config"])
+    loaded = adapter.load({name: stored.read() for name, stored in checkpoint.state_dict.items()})
+    assert sampling.items() <= loaded.generation_config.to_dict().items()
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_deepseek_v3_s_bias_moves_against_the_load_and_stays_fp32_with_the_frequencies(tmp_path, precision):
+    shape = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
+    shape |= {"moe_intermediate_size": 8, "kv_lora_rank": 8, "q_lora_rank": 8, "num_key_value_heads": 2}
+    model = tiny("deepseek_v3", **shape, qk_rope_head_dim=8, qk_nope_head_dim=8, v_head_dim=8)
+    start = model.model.layers[0].mlp.gate.e_score_correction_bias
+    start.data = torch.tensor([3.001, 1.001, 2.001, 0.001])  # Experts 0 and 2 get every token.
+    model.save_pretrained(tmp_path / "v3")
+    seen = []
+    watch = During(
+        [1], lambda module: seen.extend([module.model.model.rotary_emb.inv_freq, module.model.lm_head.weight])
+    )
+    job(tmp_path / "run", watch, words=pretrained(tmp_path / "v3"), trainer__max_steps=2, trainer__precision=precision)
+    bias = tensors(tmp_path / "run")["model.layers.0.mlp.gate.e_score_correction_bias"]
+    torch.testing.assert_close(bias, start + 2e-3 * torch.tensor([-1, 1, -1, 1]), rtol=0, atol=1e-6)
+    torch.testing.assert_close(seen[0], model.model.rotary_emb.inv_freq, rtol=0, atol=0)
+    assert seen[1].dtype == (torch.bfloat16 if precision == "bf16-true" else torch.float32)
+
+
+def test_a_custom_model_s_frequencies_and_router_bias_stay_fp32():
+    model = nets.Net(257)
+    model.register_buffer("inv_freq", torch.tensor([1 / 3]), persistent=False)
+    adapter_of(model).cast(model, torch.bfloat16)
+    assert model.head.weight.dtype == torch.bfloat16
+    assert model.layers[1].branch.router.bias.dtype == torch.float32
+    assert torch.equal(model.inv_freq, torch.tensor([1 / 3]))
+
+
+def test_a_model_gets_its_secret_keyword_and_no_file_does(tmp_path):
+    job(tmp_path / "run", words=custom("Gated", "+model.token=hf_sesame"), trainer__max_steps=1)
+    assert not [path for path in (tmp_path / "run").rglob("*") if path.is_file() and b"sesame" in path.read_bytes()]
+    assert nets.Gated.given == "hf_sesame"
+    mhc.load_model(tmp_path / "run", trust_code=True)
+    assert nets.Gated.given is None
+
+
 @pytest.mark.parametrize("layers", [[0], [0, 1]])
 def test_only_the_routers_that_upcycling_leaves_have_the_family_s_balance_loss(layers):
     model = upcycle_model(tiny("qwen3_moe", num_hidden_layers=2), 4, 2, layers=layers)
-    _, balance = Objective(model).training_loss(*first_batch())
-    assert (balance is not None and balance.requires_grad) == (layers == [0])
+    model.train()(first_batch()[0])
+    ours = mhc.aux_loss(model)
+    _, balance = adapter_of(model).objective(model).training_loss(Batch(*first_batch()))
+    with torch.no_grad():
+        output = model(first_batch()[0], output_router_logits=layers == [0])
+    theirs = model.config.router_aux_loss_coef * output.aux_loss if layers == [0] else 0
+    torch.testing.assert_close(balance, theirs + ours, check_dtype=False)
 
 
-@pytest.mark.parametrize("family", PACKED_FAMILIES)
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"])
 def test_packed_documents_give_a_pretrained_model_the_loss_of_each_alone(family):
     model, ids = tiny(family, initializer_range=0.5).eval(), torch.randint(257, (1, 9))
     alone = torch.cat([model(part).logits for part in ids.split([4, 2, 3], 1)], 1)
-    packed = Objective(model, mask_documents=True).cross_entropy(ids, ids, torch.tensor([[0] * 4 + [1] * 2 + [2] * 3]))
-    torch.testing.assert_close(packed, cross_entropy(alone, ids))
+    adapter_of(model).check_documents(model)
+    packed = adapter_of(model).cross_entropy(model, Batch(ids, ids, torch.tensor([[0] * 4 + [1] * 2 + [2] * 3])))
+    torch.testing.assert_close(packed / 9, cross_entropy(alone, ids))
 
 
 def test_muon_takes_the_hidden_matrices_of_any_model():
     def names(model):
-        taken = set(hidden_matrices(model))
+        taken = set(hidden_matrices(model, adapter_of(model).head(model)))
         return [name.removesuffix(".weight") for name, weight in model.named_parameters() if weight in taken]
 
     assert names(nets.Plain()) == ["blocks.0.0", "blocks.1.0"]
@@ -263,7 +366,11 @@ def test_flops_and_active_parameters_are_those_of_a_dense_model_of_the_active_wi
     with FlopCounterMode(display=False) as counter:
         dense(torch.zeros(1, 8, dtype=torch.int64), position_ids=torch.arange(8)[None]).logits.sum().backward()
     router = 4 * 16
-    assert active_parameters(model) == dense.num_parameters() + router
+
+    def flops_per_token(model, seq_len):
+        return adapter_of(model).flops_per_token(model, seq_len)
+
+    assert adapter_of(model).active_parameters(model) == dense.num_parameters() + router
     assert flops_per_token(dense, 8) == pytest.approx(counter.get_total_flops() / 8, rel=1e-3)
     assert flops_per_token(model, 8) == flops_per_token(dense, 8) + 6 * router
     moe = tiny("qwen3_moe", tie_word_embeddings=tied)

@@ -16,16 +16,6 @@ def test_the_last_validation_is_never_left_out(tmp_path, changes):
     assert [step for hook, step, _ in recorder.seen if hook == "validation"] == [3]
 
 
-def test_a_callback_can_validate_on_batches_of_its_own(tmp_path):
-    class Again(Callback):
-        def on_train_end(self, trainer, module):
-            losses.append(module.validation_loss(trainer.datamodule.validation_batches()))
-            assert module.model.training
-
-    losses = []
-    assert [job(tmp_path / "run", Again(), trainer__max_steps=1)["val_loss"]] == losses
-
-
 def test_lightning_installs_no_signal_handler_and_broadcasts_nothing(tmp_path):
     class Look(Callback):
         def on_validation_start(self, trainer, module):

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import LightningModule, Trainer
 
+from mhc.config.schema import OptimConfig, with_defaults
 from mhc.models import Transformer
 from mhc.training.muon import Muon, orthogonalize
 from mhc.training.optim import Schedule, build_optimizer
-from tests.training import jobs
 
 
 def through_svd(matrix):
@@ -44,6 +45,30 @@ def test_muon_over_experts_is_torch_s_muon_on_each():
         assert (mine - other).norm() < 0.03 * (other - first).norm()  # torch iterates in bf16
 
 
+def test_muon_runs_under_lightning_s_automatic_optimisation():
+    class Fit(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.arange(6.0).view(2, 3))
+
+        def training_step(self, batch):
+            return (self.weight * batch).square().sum()
+
+        def configure_optimizers(self):
+            return Muon(self.parameters())
+
+    ours, by_hand, batches = Fit(), Fit(), [torch.tensor([1.0, 2, 3])] * 2
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    Trainer(accelerator="cpu", max_steps=2, **quiet).fit(ours, iter(batches))
+    optimizer = by_hand.configure_optimizers()
+    for batch in batches:
+        by_hand.training_step(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert torch.equal(ours.weight, by_hand.weight)
+    assert not torch.equal(ours.weight, Fit().weight)
+
+
 def test_muon_refuses_vectors():
     with pytest.raises(ValueError, match="AdamW"):
         Muon([torch.nn.Parameter(torch.ones(3))])
@@ -52,7 +77,9 @@ def test_muon_refuses_vectors():
 @pytest.mark.parametrize("connection", ["mhc", "residual"])
 def test_muon_takes_attention_and_experts_and_adamw_the_rest(connection):
     model = Transformer(dim=16, layers=1, heads=2, shared_experts=1, connection=connection)
-    muon, adamw = build_optimizer(model, jobs.composed("optim=muon")["optim"]).parts
+    muon, adamw = build_optimizer(
+        model, OptimConfig(**with_defaults({"optim": {"name": "muon"}})["optim"]), model.head.weight
+    ).parts
     names = {weight: name for name, weight in model.named_parameters()}
     taken, rest = ([names[p] for group in part.param_groups for p in group["params"]] for part in (muon, adamw))
     assert sorted(taken + rest) == sorted(names.values())
@@ -67,7 +94,6 @@ def test_muon_takes_attention_and_experts_and_adamw_the_rest(connection):
         ("linear", [0.5, 1, 1, 0.8, 0.6, 0.4, 0.2, 0.2]),
         ("cosine", [0.5, 1, 1, 0.88284, 0.6, 0.31716, 0.2, 0.2]),
         ("wsd", [0.5, 1, 1, 1, 0.73333, 0.46667, 0.2, 0.2]),
-        ("constant-linear", [0.5, 1, 1, 1, 0.73333, 0.46667, 0.2, 0.2]),
     ],
 )
 def test_schedules(shape, expected):

@@ -1,6 +1,7 @@
 """One process: what a run computes, and what it leaves."""
 
 import math
+import resource
 
 import pytest
 import torch
@@ -9,9 +10,13 @@ from omegaconf import OmegaConf
 
 import mhc
 from mhc import data
+from mhc.data.batches import Batch
+from mhc.errors import UsageError
 from mhc.models import Transformer
+from mhc.training import oom
 from mhc.training.cli.app import main
-from tests.training import jobs
+from mhc.training.module import LanguageModel
+from tests.training import jobs, nets
 from tests.training.jobs import column, job, rows, tensors
 
 IDS = torch.tensor(list(jobs.TEXT.encode()))
@@ -78,6 +83,76 @@ def test_training_equals_a_plain_pytorch_loop(tmp_path, changes):
     assert column(run, "loss") == pytest.approx(losses, rel=1e-5)
     assert column(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
     torch.testing.assert_close(mhc.load_model(run).state_dict(), model.state_dict(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("micro_batch_size", [None, 2])
+@pytest.mark.parametrize("net", [None, "Net", "MeanOfTargets"])
+def test_the_loss_is_the_mean_over_the_step_s_targets(tmp_path, monkeypatch, net, micro_batch_size):
+    monkeypatch.setattr(LanguageModel, "on_before_batch_transfer", lambda self, batch, _: jobs.masked(batch))
+    run, shape = tmp_path / "run", {"model__quant": "none"} if net is None else {}
+    words = () if net is None else ("model=custom", f"model._target_=tests.training.nets.{net}")
+    gradients = jobs.Gradients()
+    job(run, gradients, words=words, trainer__max_steps=1, data__micro_batch_size=micro_batch_size, **shape)
+
+    torch.manual_seed(0)
+    sizes = {"dim": 16, "layers": 2, "heads": 2, "num_experts": 4, "hidden_dim": 16, "sinkhorn_iters": 4}
+    model = nets.Net(257) if net else Transformer(**sizes, quant="none")
+    batch = jobs.masked(Batch(*data.training_batch(IDS[:-HELD_OUT].numpy(), seed=0, step=0, batch_size=8, seq_len=8)))
+    assert [int(part.target_count()) for part in batch.split(2)] == [0, 3, 16, 13]
+    loss = F.cross_entropy(model(batch.inputs).flatten(0, 1), batch.targets.flatten())
+    (loss + mhc.aux_loss(model)).backward()
+    assert column(run, "loss") == pytest.approx([loss.item()], rel=1e-5)
+    assert column(run, "tokens") == [32]
+    expected = {name: weight.grad for name, weight in model.named_parameters()}
+    torch.testing.assert_close(gradients.last, expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("words", [(), ("model=custom", "model._target_=tests.training.nets.MeanOfTargets")])
+def test_a_step_with_no_target_is_finite(tmp_path, monkeypatch, words):
+    def emptied(self, batch, _):
+        return batch._replace(targets=torch.full_like(batch.targets, -100)) if self.training else batch
+
+    monkeypatch.setattr(LanguageModel, "on_before_batch_transfer", emptied)
+    summary = job(tmp_path / "run", words=words, trainer__max_steps=1)
+    assert (column(tmp_path / "run", "loss"), summary["tokens"]) == ([0], 0)
+    assert math.isfinite(column(tmp_path / "run", "grad_norm")[0])
+
+
+@pytest.mark.parametrize("cap", ["ulimit", "cgroup v1", "cgroup v2"])
+def test_the_memory_of_a_job_is_its_cap(tmp_path, monkeypatch, cap):
+    files = {
+        "ulimit": {"own": ""},
+        "cgroup v1": {"own": "5:cpu:/\n4:memory:/job\n", "memory/job/memory.limit_in_bytes": "1000\n"},
+        "cgroup v2": {"own": "0::/job/step\n", "job/step/memory.max": "max\n", "job/memory.max": "1000\n"},
+    }[cap]
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(oom, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(oom, "CGROUPS", tmp_path)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (500 if cap == "ulimit" else resource.RLIM_INFINITY,) * 2)
+    assert oom.host_memory(ranks=2) == 1000
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data__seq_len": 500_000}, "8 x 500,000 tokens is too large for memory"),
+        ({"data__batch_size": 500_000}, "500,000 x 8 tokens is too large for memory"),
+        ({"model__layers": 1_000_000}, "model.layers=1000000 is too many"),
+        ({"model__dim": 2**16}, "too large for memory: its [0-9,]+ parameters"),
+        ({"model__dim": 2**40}, "too large for any memory"),
+        ({"model__dim": 2**63}, "too large for any memory"),
+        ({"model__num_experts": 10**9}, "too large for memory"),
+        ({"model__vocab_size": 10**9}, "too large for memory"),
+    ],
+)
+def test_what_cannot_fit_is_refused_in_one_line_before_the_corpus_is_read(tmp_path, monkeypatch, changes, message):
+    monkeypatch.setattr(oom, "host_memory", lambda ranks: 6 * 2**30)
+    with pytest.raises(UsageError, match=message) as refusal:
+        job(tmp_path / "run", data__path="no-such-corpus.txt", **changes)
+    assert "\n" not in str(refusal.value)
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_sweep_honours_seed_0_and_outlives_a_bad_job(tmp_path, capsys):
