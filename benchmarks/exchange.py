@@ -103,8 +103,9 @@ def count(layer, tokens):
         layer(x)
     (routing,) = routings
     # The experts alone: the router's weights travel in the same way for every exchange.
+    weights = routing.weights.detach().requires_grad_()
     with Traffic() as traffic:
-        layer.experts(x, routing.expert_idx, routing.weights.detach().requires_grad_()).backward(grad)
+        layer.dispatcher.run(layer.experts, None, x, routing.expert_idx, weights, layer.quant).backward(grad)
     first_rows = traffic.calls[1][0]  # The counts go before them.
     totals = torch.tensor([first_rows, sum(size for _, size in traffic.calls)], device=x.device)
     dist.all_reduce(totals)

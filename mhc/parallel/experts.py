@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from mhc.nn import Experts, MoE
-from mhc.ops.moe.routed import Received
+from mhc.errors import UsageError
+from mhc.nn import MoE
 from mhc.parallel.exchange import AllToAllDispatcher
 from mhc.parallel.parameters import ToLocal
 
@@ -20,20 +20,14 @@ def shard_experts(
     layer.dispatcher = AllToAllDispatcher(group, layer.router.num_experts, chunks=chunks, quantize_all=quantize_all)
     layer.experts.register_forward_pre_hook(partial(_show_local_weights, to_local))
     layer.experts.register_forward_hook(_hide_local_weights, always_call=True)
-    if type(layer.experts) is Experts:
-        experts: Any = layer.experts
-        experts.__class__, experts.dispatcher = ShardedExperts, layer.dispatcher
+    if not layer.own_experts:
+        layer.experts.register_forward_pre_hook(_refuse_unsent_tokens, with_kwargs=True)
 
 
-class ShardedExperts(Experts):
-    """Called on their own, with tokens that have not been sent yet, these still reach the experts of all ranks."""
-
-    dispatcher: AllToAllDispatcher
-
-    def forward(self, x: Tensor, expert_idx: Tensor, weights: Tensor, received: Received | None = None) -> Tensor:
-        if received is not None:
-            return super().forward(x, expert_idx, weights, received)
-        return self.dispatcher.run(self.forward, None, x, expert_idx, weights, self.quant)
+def _refuse_unsent_tokens(experts: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Their ids would count the experts of all ranks, and be taken for this rank's."""
+    if len(args) < 4 and kwargs.get("received") is None:
+        raise UsageError("a rank has only some of a sharded layer's experts: call the MoE, with expert_idx= if need be")
 
 
 def _weights(experts: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:

@@ -24,6 +24,7 @@ class Reducer:
 
     def __init__(self) -> None:
         self.enabled = True
+        self.postponed: set[Tensor] = set()  # Someone else will `add` these.
         self._waiting: dict[Tensor, dist.ProcessGroup] = {}
         self._running: list[Any] = []
 
@@ -33,6 +34,10 @@ class Reducer:
         if self not in node.metadata:  # type: ignore[operator]
             node.metadata[self] = node.register_hook(partial(self._accumulated, weight, group))  # type: ignore[index]
 
+    def add(self, weight: Tensor, group: dist.ProcessGroup) -> None:
+        """Have `finish` reduce this weight's gradient."""
+        self._waiting[weight] = group
+
     def finish(self) -> None:
         """Reduce whatever has not been, and wait."""
         for weight in list(self._waiting):
@@ -41,7 +46,9 @@ class Reducer:
             self._running.pop(0).wait()
 
     def _accumulated(self, weight: Tensor, group: dist.ProcessGroup, *_: Any) -> None:
-        self._waiting[weight] = group
+        if weight in self.postponed:
+            return
+        self.add(weight, group)
         if self.enabled:
             private.after_backward(self.finish)
             self._start(weight)

@@ -1,22 +1,64 @@
-"""Giving a model that was sharded on the meta device its weights, with no rank ever holding them all."""
+"""Initial weights that are the same on any layout, of which a rank draws only its own part.
 
-import warnings
+A model's constructor runs as it is written, but what it does to a whole new tensor is only noted. Later the notes are
+replayed on the chunks that a rank needs, each with a generator seeded by (seed, the tensor's name, chunk).
+"""
+
+import hashlib
+import itertools
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
+import torch.utils.deterministic
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from mhc import private
-from mhc.nn import Experts, SwiGLU
+from mhc.errors import UsageError
 from mhc.parallel.gradients import local_part
 
-LARGE = (nn.Embedding, nn.Linear, Experts, SwiGLU)
+Model = TypeVar("Model", bound=nn.Module)
+CHUNK = 2**16  # elements. It is part of what a seed means.
+
 aten = torch.ops.aten
-OVERWRITING = (aten.normal_, aten.uniform_, aten.fill_, aten.zero_, aten.copy_)
+RANDOM = (aten.normal_.default, aten.uniform_.default)
+CONSTANT = (aten.zero_.default, aten.fill_.Scalar)
+FACTORIES = {aten.randn.default: RANDOM[0], aten.rand.default: RANDOM[1], aten.zeros.default: CONSTANT[0]}
+
+
+def build_seeded(build: Callable[[], Model], seed: int) -> Model:
+    """`build()` on the CPU, with the weights that `initialize` gives for this seed on any layout."""
+    model, recipes = _record(build, seed)
+    for storage in list(recipes.pending):
+        recipes.materialize(storage)
+    return model
+
+
+@torch.no_grad()
+def initialize(model: nn.Module, build: Callable[[], nn.Module], seed: int) -> None:
+    """Fill `model`, sharded or not and after `to_empty`, as `build()` initialises the whole of it.
+
+    A seed gives the same weights on any layout, but not those of `torch.manual_seed(seed); build()`. A rank draws and
+    stores only its part of each weight. The exception is a weight whose initialisation reads it or writes part of it,
+    as `orthogonal_` and `trunc_normal_` do: every rank holds that one whole until this returns.
+    """
+    built, recipes = _record(build, seed)
+    sources = _tensors(built)
+    for name, target in _tensors(model).items():
+        if (source := sources.get(name)) is None or source.shape != target.shape:
+            raise UsageError(f"build() gives a model without the {name} {list(target.shape)} of the one to initialise")
+        if (recipe := recipes.of(source)) is not None:
+            local_part(target).copy_(recipe.values(source.shape, local_slices(target)))
+        else:
+            recipes.materialize_all(source)
+            local_part(target).copy_(source[local_slices(target)])
 
 
 def local_slices(tensor: Tensor) -> tuple[slice, ...]:
@@ -27,92 +69,155 @@ def local_slices(tensor: Tensor) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 
-@torch.no_grad()
-def initialize(model: nn.Module, build: Callable[[], nn.Module], seed: int) -> None:
-    """Fill a sharded `model`, after `to_empty`, with what `build()` gives on the CPU after `manual_seed(seed)`.
-
-    So a seed means the same weights on any layout. Each rank runs `build` and draws every random number, but the
-    weights of its embeddings, linear layers and experts take memory only during one op, and it keeps its own part.
-    """
-    targets = _tensors(model)
-    outlined: list[Tensor] = []
-    with _large_weights(outlined.append), torch.device("meta"):
-        names = {weight: name for name, weight in _tensors(build()).items()}
-    in_order = (targets.get(names.get(weight, "")) for weight in outlined)
-
-    hollow = _HollowWeights()
-    try:
-        torch.manual_seed(seed)
-        with _large_weights(lambda weight: hollow.add(weight, next(in_order))), torch.device("cpu"), hollow:
-            built = _tensors(build())
-    except _ReadsWholeWeight as op:
-        warnings.warn(f"this model's initialisation reads a weight ({op}), so each rank builds it whole", stacklevel=2)
-        hollow.weights.clear()
-        torch.manual_seed(seed)
-        with torch.device("cpu"):
-            built = _tensors(build())
-    for name, target in targets.items():
-        if not hollow.holds(built[name]):
-            local_part(target).copy_(built[name][local_slices(target)])
+def _record(build: Callable[[], Model], seed: int) -> tuple[Model, "_Recipes"]:
+    """A tensor that has a recipe was never written to, so it takes addresses but no memory."""
+    recipes, deterministic = _Recipes(), torch.utils.deterministic
+    torch.manual_seed(seed)
+    with ExitStack() as stack, torch.device("cpu"), _DirectReads(recipes), recipes:
+        stack.callback(setattr, deterministic, "fill_uninitialized_memory", deterministic.fill_uninitialized_memory)  # type: ignore[attr-defined]
+        deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        model = build()
+    for name, tensor in _tensors(model).items():
+        if (recipe := recipes.of(tensor)) is not None:
+            recipe.fill.name = recipe.fill.name or name
+    return model, recipes
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict([*model.named_parameters(), *model.named_buffers()])
+    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    return {private.unwrapped_name(name): tensor for name, tensor in named}
 
 
-@contextmanager
-def _large_weights(note: Callable[[Tensor], None]) -> Iterator[None]:
-    """Call `note` with each as its module takes it."""
+@dataclass
+class _Fill:
+    """An op that overwrites a tensor. The tensor's copies share it, and so its `name`."""
 
-    def registered(module: nn.Module, name: str, weight: Tensor) -> None:
-        if isinstance(module, LARGE):
-            note(weight)
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dtype: torch.dtype
+    seed: int
+    name: str = ""
 
-    with register_module_parameter_registration_hook(registered):
-        yield
+    def chunk(self, index: int, size: int) -> Tensor:
+        options = self.kwargs
+        if self.op in RANDOM:
+            # What is read before the model exists has no name. Every rank reads it, so the global generator serves.
+            self.name = self.name or str(torch.randint(2**62, (), device="cpu").item())
+            digest = hashlib.blake2b(f"{self.seed} {self.name} {index}".encode(), digest_size=7).digest()
+            options = options | {"generator": torch.Generator().manual_seed(int.from_bytes(digest))}
+        return self.op(torch.empty(size, dtype=self.dtype, device="cpu"), *self.args, **options)
 
 
-class _ReadsWholeWeight(Exception):
-    pass
+@dataclass(frozen=True)
+class _Recipe:
+    """How to compute a tensor's values: a fill, and then elementwise ops that end in `dtype`."""
+
+    fill: _Fill
+    dtype: torch.dtype
+    steps: tuple[tuple[Any, tuple[Any, ...], dict[str, Any]], ...] = ()
+
+    def values(self, shape: torch.Size, part: tuple[slice, ...]) -> Tensor:
+        """`part` of the tensor."""
+        out = torch.empty([axis.stop - axis.start for axis in part], dtype=self.dtype, device="cpu")
+        if out.numel():
+            self.write(out.view(-1), _runs(shape, part), shape.numel())
+        return out
+
+    def write(self, out: Tensor, runs: Iterator[range], total: int) -> None:
+        """Put these runs of the flat tensor, which has `total` elements, end to end into `out`."""
+
+        @lru_cache(maxsize=1)
+        def chunk(index: int) -> Tensor:
+            values = self.fill.chunk(index, min(CHUNK, total - index * CHUNK))
+            for op, args, kwargs in self.steps:
+                values = op(values, *args, **kwargs)
+            return values
+
+        done = 0
+        for run in runs:
+            for first in range(run.start // CHUNK * CHUNK, run.stop, CHUNK):
+                values = chunk(first // CHUNK)[max(run.start - first, 0) : run.stop - first]
+                out[done : done + len(values)] = values
+                done += len(values)
 
 
-class _HollowWeights(private.TorchDispatchMode):
-    """Weights whose storage exists only while an op runs on them. In between, a rank's own part lives in its shard."""
+def _runs(shape: torch.Size, part: tuple[slice, ...]) -> Iterator[range]:
+    """The runs of consecutive elements that `part` covers in the flat tensor."""
+    cut = max((axis for axis, size in enumerate(shape) if part[axis] != slice(0, size)), default=0)
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    for outer in itertools.product(*(range(axis.start, axis.stop) for axis in part[:cut])):
+        start = sum(index * stride for index, stride in zip(outer, strides, strict=False))
+        yield range(start + part[cut].start * strides[cut], start + part[cut].stop * strides[cut])
+
+
+class _Recipes(private.TorchDispatchMode):
+    """Notes fills and elementwise ops in place of running them. Any other op first gets its tensors' values."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.weights: dict[Any, tuple[Tensor, Tensor | None]] = {}  # storage -> the whole weight, and its shard
+        self.pending: WeakKeyDictionary[torch.UntypedStorage, _Recipe] = WeakKeyDictionary()
 
-    def holds(self, tensor: Any) -> bool:
-        return type(tensor) in (Tensor, nn.Parameter) and tensor.untyped_storage() in self.weights
+    def of(self, tensor: Any) -> _Recipe | None:
+        recipe = self.pending.get(tensor.untyped_storage()) if _fills_storage(tensor) else None
+        return recipe if recipe is not None and recipe.dtype == tensor.dtype else None
 
-    def add(self, weight: Tensor, target: Tensor | None) -> None:
-        if not self.holds(weight):  # Otherwise it is tied to an earlier one.
-            whole = weight.detach()
-            self._keep_own_part(whole, target)
-            self.weights[whole.untyped_storage()] = whole, target
+    def materialize(self, storage: torch.UntypedStorage) -> None:
+        if (recipe := self.pending.pop(storage, None)) is not None:
+            flat = torch.empty(0, dtype=recipe.dtype, device="cpu").set_(storage)
+            recipe.write(flat, iter([range(len(flat))]), len(flat))
+
+    def materialize_all(self, tree: Any) -> None:
+        private.map_tensors(lambda tensor: _is_plain(tensor) and self.materialize(tensor.untyped_storage()), tree)  # type: ignore[arg-type,func-returns-value,return-value]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        first, *others = [*args, *kwargs.values()] or [None]
-        in_place = op.overloadpacket in OVERWRITING or (
-            torch.Tag.pointwise in op.tags and op.overloadpacket.__name__.endswith("_")
-        )
-        others = [item for other in [first, *others] if isinstance(other, list) for item in other] + others
-        if any(map(self.holds, others)) or (self.holds(first) and not (in_place or op.is_view)):
-            raise _ReadsWholeWeight(op)
-        if not self.holds(first):
-            return op(*args, **kwargs)
-        whole, target = self.weights[first.untyped_storage()]
-        whole.untyped_storage().resize_(whole.nbytes)
-        if in_place and target is not None:
-            whole[local_slices(target)] = local_part(target).cpu()
-        result = op(*args, **kwargs)
-        self._keep_own_part(whole, target if in_place else None)
-        return result
+        if op in FACTORIES and _fills_storage(new := torch.empty(*args, **kwargs)):
+            op, args, kwargs = FACTORIES[op], (new,), {}
+        first, rest = (args[0], tuple(args[1:])) if args else (None, ())
+        alone = not any(isinstance(value, Tensor | torch.Generator) for value in (*rest, *kwargs.values()))
+        if alone and op in (*RANDOM, *CONSTANT) and _fills_storage(first):
+            op(first.new_empty(0), *rest, **kwargs)  # Bad arguments should fail here.
+            fill = _Fill(op, rest, kwargs, first.dtype, torch.initial_seed())
+            self.pending[first.untyped_storage()] = _Recipe(fill, first.dtype)
+            return first
+        if alone and _is_elementwise(op) and (recipe := self.of(first)) is not None:
+            sample = first.new_ones(1)
+            if _is_plain(result := op(sample, *rest, **kwargs)):
+                out = first if result is sample else result.new_empty(first.shape)
+                steps = (*recipe.steps, (op, rest, kwargs))
+                self.pending[out.untyped_storage()] = replace(recipe, dtype=out.dtype, steps=steps)
+                return out
+        if not op.is_view:
+            self.materialize_all((args, kwargs))
+        return op(*args, **kwargs)
 
-    @staticmethod
-    def _keep_own_part(whole: Tensor, target: Tensor | None) -> None:
-        if target is not None:
-            local_part(target).copy_(whole[local_slices(target)])
-        whole.untyped_storage().resize_(0)
+
+class _DirectReads(TorchFunctionMode):
+    """These methods reach a tensor's memory without an op."""
+
+    METHODS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.apply_, Tensor.__reduce_ex__)
+
+    def __init__(self, recipes: _Recipes) -> None:
+        super().__init__()
+        self.recipes = recipes
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in self.METHODS:
+            with private.unseen_by_modes():
+                self.recipes.materialize_all(args)
+        return function(*args, **kwargs or {})
+
+
+def _is_elementwise(op: Any) -> bool:
+    pointwise = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
+    return pointwise or op.overloadpacket.__name__ == "_to_copy"
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided
+
+
+def _fills_storage(tensor: Any) -> bool:
+    whole = _is_plain(tensor) and tensor.ndim > 0 and tensor.is_contiguous()
+    return whole and 0 < tensor.nbytes == tensor.untyped_storage().nbytes()

@@ -1,11 +1,12 @@
-"""One world of ranks in two views: (stage, replicate, shard) for most weights, and one with an axis for experts.
+"""The ranks, arranged along named axes.
 
-Later axes join nearer ranks, so tokens cross the fastest links and only streams cross between stages.
+Later axes of a `DeviceMesh` join nearer ranks, so tokens cross the fastest links and only streams cross between stages.
 """
 
 import functools
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -13,25 +14,68 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from mhc import private
 from mhc.errors import UsageError
 
-STAGE, REPLICATE, SHARD, EXPERT = "stage", "replicate", "shard", "expert"
+Axis = Literal["stage", "data", "shard", "expert", "expert_shard", "expert_replicate"]
 
 
 @dataclass(frozen=True)
-class Meshes:
-    """The ranks that train one model, or one stage of it, on different data.
+class Mesh:
+    """This rank's place on each axis. The ranks along an axis differ in:
 
-    dense: FSDP's mesh, (replicate, shard) or (shard).
-    experts: (expert), (replicate, expert) or (replicate, shard, expert); None if experts are weights like any other.
-    stages: the ranks that hold the other stages for the same data.
+    stage: their layers.
+    data: their data. They train the same layers, and the axes below are parts of this one.
+    shard: their part of each weight, which FSDP gathers.
+    expert: their experts. They exchange tokens.
+    expert_shard: their part of the same experts, which FSDP gathers.
+    expert_replicate: nothing but their data: they hold the same part of the same experts.
+
+    Attributes:
+        dense: Where most weights lie: (replicate, shard) or (shard).
+        experts: Where the experts lie: ([expert_replicate, [expert_shard,]] expert). None if they are not split.
+        stages: The stage axis, if there is a pipeline.
     """
 
     dense: DeviceMesh
-    experts: DeviceMesh | None
-    stages: dist.ProcessGroup | None = None
+    experts: DeviceMesh | None = None
+    stages: DeviceMesh | None = None
+
+    @property
+    def device_type(self) -> str:
+        return self.dense.device_type
+
+    @property
+    def gathers_experts(self) -> bool:
+        """Whether FSDP looks after the experts that a rank computes."""
+        return "expert_shard" in self._axes
+
+    def size(self, axis: Axis) -> int:
+        if axis == "data":
+            return self.dense.size()
+        mesh, index = self._axes.get(axis, (None, 0))
+        return 1 if mesh is None else mesh.shape[index]
+
+    def rank(self, axis: Axis) -> int:
+        return 0 if self.size(axis) == 1 else self.group(axis).rank()
+
+    def group(self, axis: Axis) -> dist.ProcessGroup:
+        """The ranks that differ from this one along `axis` alone."""
+        if axis == "data":
+            return self._data_group
+        mesh, index = self._axes[axis]
+        return mesh.get_group(index)
 
     @functools.cached_property
-    def group(self) -> dist.ProcessGroup:
-        """All ranks of `dense`."""
+    def _axes(self) -> dict[Axis, tuple[DeviceMesh, int]]:
+        axes: dict[Axis, tuple[DeviceMesh, int]] = {"shard": (self.dense, self.dense.ndim - 1)}
+        if self.stages is not None:
+            axes["stage"] = self.stages, 0
+        if self.experts is not None:
+            outer: tuple[Axis, ...] = ("expert_replicate", "expert_shard")
+            names: tuple[Axis, ...] = (*outer[: self.experts.ndim - 1], "expert")
+            axes |= {name: (self.experts, index) for index, name in enumerate(names)}
+        return axes
+
+    @functools.cached_property
+    def _data_group(self) -> dist.ProcessGroup:
         if self.dense.size() == dist.get_world_size():
             return dist.group.WORLD  # type: ignore[return-value]
         if self.dense.size() in self.dense.shape:
@@ -44,16 +88,16 @@ def expert_shards(shards: int, experts: int) -> int:
     return shards // math.gcd(shards, experts)
 
 
-def world_meshes(device_type: str, stages: int, shards: int, experts: int) -> Meshes:
-    """This rank's meshes when all ranks are laid out with these degrees. Every rank calls this."""
-    return _world_meshes(dist.group.WORLD, device_type, stages, shards, experts)
+def world_mesh(device_type: str, stages: int, shards: int, experts: int) -> Mesh:
+    """All ranks, laid out with these degrees. Every rank calls this."""
+    return _world_mesh(dist.group.WORLD, device_type, stages, shards, experts)
 
 
 @functools.cache  # Process groups are never freed, and a sweep lays out many models.
-def _world_meshes(world: dist.ProcessGroup, device_type: str, stages: int, shards: int, experts: int) -> Meshes:
+def _world_mesh(world: dist.ProcessGroup, device_type: str, stages: int, shards: int, experts: int) -> Mesh:
     def view(**inner: int) -> tuple[DeviceMesh, DeviceMesh]:
-        sizes = {REPLICATE: world.size() // stages // math.prod(inner.values()), **inner}
-        every = ({STAGE: stages} if stages > 1 else {}) | sizes
+        sizes = {"replicate": world.size() // stages // math.prod(inner.values()), **inner}
+        every = ({"stage": stages} if stages > 1 else {}) | sizes
         mesh = init_device_mesh(device_type, tuple(every.values()), mesh_dim_names=tuple(every))
         return mesh, mesh[tuple(sizes)]
 
@@ -64,11 +108,11 @@ def _world_meshes(world: dist.ProcessGroup, device_type: str, stages: int, shard
         sparse = view(shard=split, expert=experts)[1]
     else:
         sparse = view(expert=experts)[1]
-    return Meshes(dense, sparse, whole.get_group(STAGE) if stages > 1 else None)
+    return Mesh(dense, sparse, whole["stage"] if stages > 1 else None)
 
 
-def given_meshes(mesh: DeviceMesh | None, experts: int, expert_mesh: DeviceMesh | None) -> Meshes:
-    """The `Meshes` for a user's own."""
+def given_mesh(mesh: DeviceMesh | None, experts: int, expert_mesh: DeviceMesh | None) -> Mesh:
+    """The `Mesh` for a user's own."""
     if not isinstance(mesh, DeviceMesh) or mesh.ndim > 2:
         raise UsageError("mesh must be a DeviceMesh of (replicate, shard) or (shard): slice yours, as mesh['a', 'b']")
     if expert_mesh is None:
@@ -77,7 +121,7 @@ def given_meshes(mesh: DeviceMesh | None, experts: int, expert_mesh: DeviceMesh 
                 f"experts={experts} is not the size of mesh's last axis, {mesh.shape[-1]}: "
                 "give expert_mesh too, with the experts on its last axis"
             )
-        return Meshes(mesh, mesh if experts > 1 else None)
+        return Mesh(mesh, mesh if experts > 1 else None)
     if expert_mesh.ndim > 3 or sorted(expert_mesh.mesh.flatten().tolist()) != sorted(mesh.mesh.flatten().tolist()):
         raise UsageError("expert_mesh must arrange the ranks of mesh as ([replicate, [shard,]] expert)")
     if expert_mesh.ndim == 3 and not expert_mesh.mesh_dim_names:
@@ -86,4 +130,4 @@ def given_meshes(mesh: DeviceMesh | None, experts: int, expert_mesh: DeviceMesh 
         raise UsageError(
             f"experts={experts}, but expert_mesh's last axis has {expert_mesh.shape[-1]} ranks: leave it out"
         )
-    return Meshes(mesh, expert_mesh if expert_mesh.shape[-1] > 1 else None)
+    return Mesh(mesh, expert_mesh if expert_mesh.shape[-1] > 1 else None)

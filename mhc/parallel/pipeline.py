@@ -16,7 +16,7 @@ from mhc.ops.moe import deferred
 from mhc.parallel import sharding
 from mhc.parallel.gradients import local_part
 from mhc.parallel.layout import SCHEDULES, Layout
-from mhc.parallel.mesh import Meshes, world_meshes
+from mhc.parallel.mesh import Mesh, world_mesh
 from mhc.parallel.stages import Stage, check_stageable
 
 
@@ -45,14 +45,13 @@ def pipeline_model(
     sharding.check_model(model, experts, quantize_all, shard)
     layout = Layout(dist.get_world_size(), stages, shard, experts, schedule, stages_per_rank)
     layout.check(layers=model.config["layers"], num_experts=model.config["num_experts"])
-    meshes = world_meshes(device_type or sharding.default_device_type(model), stages, layout.shard_ranks, experts)
-    assert meshes.stages is not None
-    sharding.copy_from_first_rank(model, meshes.dense.device_type, None)
-    own = [Stage(model, index, layout.stage_count) for index in range(meshes.stages.rank(), layout.stage_count, stages)]
+    mesh = world_mesh(device_type or sharding.default_device_type(model), stages, layout.shard_ranks, experts)
+    sharding.copy_from_first_rank(model, mesh.device_type, None)
+    own = [Stage(model, index, layout.stage_count) for index in range(mesh.rank("stage"), layout.stage_count, stages)]
     for stage in own:
         # Gathering the weights again for each micro-batch would cost more than a stage's few layers take.
-        sharding.lay_out(stage, meshes, quantize_all, exchange_chunks, gather_dtype, stay_gathered=True)
-    return Pipeline(own, meshes, layout)
+        sharding.lay_out(stage, mesh, quantize_all, exchange_chunks, gather_dtype, stay_gathered=True)
+    return Pipeline(own, mesh, layout)
 
 
 class Pipeline(nn.Module):
@@ -68,12 +67,11 @@ class Pipeline(nn.Module):
 
     takes_kv_cache = True
 
-    def __init__(self, stages: Sequence[Stage], meshes: Meshes, layout: Layout) -> None:
+    def __init__(self, stages: Sequence[Stage], mesh: Mesh, layout: Layout) -> None:
         super().__init__()
-        assert meshes.stages is not None
-        self.stages, self.layout, self.group = tuple(stages), layout, meshes.stages
-        self.config, self.data_rank, self.data_ranks = stages[0].config, meshes.group.rank(), layout.data_ranks
-        self._data_group = meshes.group
+        self.stages, self.layout, self.group = tuple(stages), layout, mesh.group("stage")
+        self.config, self.data_rank, self.data_ranks = stages[0].config, mesh.rank("data"), layout.data_ranks
+        self._data_group = mesh.group("data")
         self._schedules: dict[tuple[int, ...], Any] = {}
         self._per_target = torch.ones(())  # What one target weighs in the step that is running.
         for stage in stages:

@@ -16,12 +16,12 @@ from torch.distributed.tensor import DTensor
 from mhc.errors import UsageError
 from mhc.nn import Experts, MoE, set_balance_group
 from mhc.ops import checks
-from mhc.parallel.blocks import find_blocks
+from mhc.parallel import fsdp
+from mhc.parallel.dynamic import DynamicGraph, is_static
 from mhc.parallel.experts import shard_experts
-from mhc.parallel.fsdp import apply_fsdp, expert_axis
 from mhc.parallel.gradients import Reducer
 from mhc.parallel.layout import Layout
-from mhc.parallel.mesh import Meshes, expert_shards, given_meshes, world_meshes
+from mhc.parallel.mesh import Mesh, expert_shards, given_mesh, world_mesh
 from mhc.parallel.parameters import distribute, expose_as_local, local, replace
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -50,7 +50,7 @@ def shard_model(
     device_type: where to train, such as "cuda". By default the accelerator that the model is on, or else the
         one that the process group's back end serves, or else the CPU.
     quantize_all: each layer's `quant` also holds for the return trip and both gradient exchanges.
-    exchange_chunks: tokens travel in this many pieces, each while the experts compute another.
+    exchange_chunks: tokens travel in this many chunks, each while the experts compute another.
     mesh: your own (replicate, shard) or (shard) in place of all ranks and `shard`, such as one stage's.
     expert_mesh: its ranks as ([replicate, [shard,]] expert), unless `experts` is 1 or the size of its last axis.
     gather_dtype: under autocast to this dtype, the blocks' matrices are gathered in it. Connections, routers,
@@ -60,21 +60,21 @@ def shard_model(
     if mesh is None and expert_mesh is None:
         check_model(model, experts, quantize_all, shard)
         Layout(dist.get_world_size(), shard=shard, experts=experts).check()
-        meshes = world_meshes(device_type or default_device_type(model), 1, shard or experts, experts)
+        ranks = world_mesh(device_type or default_device_type(model), 1, shard or experts, experts)
     else:
-        meshes = given_meshes(mesh, experts, expert_mesh)
-        if shard not in (None, meshes.dense.shape[-1]):
-            raise UsageError(f"shard={shard}, but mesh's last axis has {meshes.dense.shape[-1]} ranks: leave it out")
-        *outer, experts = meshes.experts.shape if meshes.experts else (1,)
-        check_model(model, experts, quantize_all, math.prod(outer[1:]) * experts, meshes.dense.size())
-    copy_from_first_rank(model, meshes.dense.device_type, meshes.group)
-    lay_out(model, meshes, quantize_all, exchange_chunks, gather_dtype)
+        ranks = given_mesh(mesh, experts, expert_mesh)
+        if shard not in (None, ranks.size("shard")):
+            raise UsageError(f"shard={shard}, but mesh's last axis has {ranks.size('shard')} ranks: leave it out")
+        experts = ranks.size("expert")
+        check_model(model, experts, quantize_all, ranks.size("expert_shard") * experts, ranks.size("data"))
+    copy_from_first_rank(model, ranks.device_type, ranks.group("data"))
+    lay_out(model, ranks, quantize_all, exchange_chunks, gather_dtype)
     return model
 
 
 def lay_out(
     model: Any,
-    meshes: Meshes,
+    mesh: Mesh,
     quantize_all: bool,
     exchange_chunks: int,
     gather_dtype: torch.dtype | None,
@@ -82,33 +82,42 @@ def lay_out(
 ) -> None:
     """Shard a model, or a stage, that has passed `check_model` and has the same weights on all ranks."""
     model.gradient_reducer = reducer = Reducer()
-    sparse, blocks = meshes.experts, find_blocks(model)
-    layers = [layer for layer in model.modules() if isinstance(layer, MoE) and sparse is not None]
+    static, blocks = is_static(model), fsdp.block_units(model, mesh)
+    layers = [layer for layer in model.modules() if isinstance(layer, MoE) and mesh.experts is not None]
     split = {weight for layer in layers for weight in layer.experts.parameters()}
     whole = _unfit_for_fsdp(model, split)
-    with_fsdp = layers if sparse is not None and sparse.ndim == 3 else []
+    with_fsdp = layers if mesh.gathers_experts else []
     for layer in {model, *blocks}.intersection(with_fsdp):  # A unit has one mesh, and here the experts need it.
         whole |= set(layer.parameters()) - split
 
-    new = {weight: distribute(weight, meshes.dense, split=False) for weight in whole}
+    # A gradient that only some ranks may compute cannot be reduced as soon as it is ready.
+    late: dict[Tensor, dist.ProcessGroup | None] = dict.fromkeys(whole, mesh.group("data"))
+    new = {weight: distribute(weight, mesh.dense, split=False) for weight in whole}
     for module in model.modules():
         if names := [n for n, w in module.named_parameters(recurse=False, remove_duplicate=False) if w in whole]:
-            expose_as_local(module, names, partial(local, reducer, meshes.group, 1))
-    if sparse is not None:
-        held_on = sparse[(sparse.mesh_dim_names or ())[-1]] if with_fsdp else sparse
+            expose_as_local(module, names, partial(local, reducer, mesh.group("data"), 1))
+    if mesh.experts is not None:
+        held_on = mesh.experts[(mesh.experts.mesh_dim_names or ())[-1]] if with_fsdp else mesh.experts
         new |= {weight: distribute(weight, held_on, split=True) for weight in split}
-        replicas = sparse.get_group(0) if sparse.ndim == 2 else None
+        replicas = mesh.group("expert_replicate") if mesh.size("expert_replicate") > 1 and not with_fsdp else None
         for layer in layers:
-            to_local = partial(local, reducer, replicas, sparse.shape[-1], fresh=not layer.own_experts)
-            shard_experts(
-                layer, sparse.get_group(sparse.ndim - 1), to_local, chunks=exchange_chunks, quantize_all=quantize_all
-            )
+            if layer.own_experts and not with_fsdp:
+                late |= dict.fromkeys(layer.experts.parameters(), replicas)
+            to_local = partial(local, reducer, replicas, mesh.size("expert"), fresh=not layer.own_experts)
+            shard_experts(layer, mesh.group("expert"), to_local, chunks=exchange_chunks, quantize_all=quantize_all)
     replace(model, new)
-    if meshes.group is not dist.group.WORLD:
-        set_balance_group(model, meshes.group)
-    if meshes.dense.shape[-1] == 1 and not with_fsdp:
+    if mesh.group("data") is not dist.group.WORLD:
+        set_balance_group(model, mesh.group("data"))
+    if mesh.size("shard") == 1 and not with_fsdp:
         gather_dtype = None  # Nothing is gathered.
-    apply_fsdp(model, blocks, with_fsdp, meshes.dense, sparse, set(new.values()), gather_dtype, stay_gathered)
+
+    units = fsdp.assign_weights(model, blocks, with_fsdp, set(new.values()), gather_dtype)
+    model.dynamic_graph = None
+    if not static:
+        communicating: dict[nn.Module, set[Tensor]] = {layer: set() for layer in layers}
+        outside = {new[weight]: group for weight, group in late.items()}
+        model.dynamic_graph = DynamicGraph(model, communicating | units, outside, mesh.group("data"), reducer)
+    fsdp.apply_fsdp(model, units, with_fsdp, mesh, gather_dtype, stay_gathered)
 
 
 def check_model(
@@ -152,7 +161,7 @@ def check_layers(model: nn.Module, experts: int, quantize_all: bool, shard: int 
         if experts > 1:
             _check_shardable(name, layer)
         for weight in layer.experts.parameters() if further > 1 else ():
-            if expert_axis(weight.shape, experts, further) is None:
+            if fsdp.expert_axis(weight.shape, experts, further) is None:
                 raise UsageError(
                     f"shard={shard} splits each rank's experts {further} ways, which divides no axis of a weight "
                     f"{list(weight.shape)} in {name}: use shard={experts}"

@@ -307,6 +307,13 @@ def refusals():
     return results
 
 
+def experts_on_their_own():
+    try:
+        sharded(mhc.MoE(2, 4, 2, 2)).experts(torch.ones(1, 2), torch.tensor([[0, 1]]), torch.ones(1, 2))
+    except UsageError as error:
+        return str(error)
+
+
 def bytes_sent():
     return {name: exchange.count(exchange.build(name, 1024, 2, 64, 8), 64) for name in exchange.EXCHANGES}
 

@@ -6,6 +6,7 @@ import os
 import socket
 import time
 import traceback
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -13,6 +14,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 JOB_SECONDS = 180  # A job that takes longer hangs. The first may have to build kernels.
 
@@ -70,3 +73,22 @@ def _run(rank, ranks, jobs, folder):
             (folder / f"{rank}.txt").write_text(f"rank {rank}, in {name}:\n{traceback.format_exc()}")
             raise
     dist.destroy_process_group()
+
+
+def assert_same(actual, expected, tolerance=1e-5, floor=1e-7):
+    """Each tensor is within `tolerance` of its own largest entry. `floor` is for those that are rounding noise."""
+    assert list(actual) == list(expected)
+    for name, tensor in expected.items():
+        allowed = tolerance * float(tensor.abs().max() if tensor.numel() else 0) + floor
+        torch.testing.assert_close(actual[name], tensor, rtol=0, atol=allowed, msg=lambda text, name=name: name + text)
+
+
+@contextmanager
+def as_rank(rank, ranks):
+    """Play one rank in this process. Collectives do nothing."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        _clear_sharding_prop_cache()  # Its meshes equal the next rank's, but have this one's coordinates.

@@ -51,8 +51,7 @@ class Case:
 
     def model(self):
         if not dist.is_initialized():
-            torch.manual_seed(0)
-            return build(**self.options)
+            return parallel.build_seeded(partial(build, **self.options), seed=0)
         with torch.device("meta"):
             model = build(**self.options)
         wrap_blocks(model, compile=False, checkpoint_blocks=self.checkpointed)

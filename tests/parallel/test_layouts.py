@@ -12,9 +12,8 @@ import mhc
 from mhc.errors import UsageError
 from mhc.parallel.layout import Layout
 from tests.parallel import jobs, layouts
-from tests.parallel.launcher import launch
+from tests.parallel.launcher import assert_same, launch
 from tests.parallel.layouts import RICH, Case
-from tests.parallel.test_ranks import assert_same
 
 PLAIN = {"num_experts": 6}  # Three experts a rank, which FSDP must then split within each.
 QUICK = {

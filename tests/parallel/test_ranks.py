@@ -11,9 +11,9 @@ import torch
 import mhc
 from mhc.errors import UsageError
 from mhc.parallel import shard_model
-from tests.parallel import jobs
+from tests.parallel import dynamic, jobs
 from tests.parallel.jobs import LayerCase
-from tests.parallel.launcher import launch
+from tests.parallel.launcher import assert_same, launch
 from tests.parallel.oracle import QuantizedEverywhere
 
 LAYOUTS = [(2, 1), (2, 2), (4, 2), (4, 4)]
@@ -49,6 +49,18 @@ EVERYWHERE = {
     quant: LayerCase({"quant": quant}, torch.float64, quantize_all=True, chunks=chunks)
     for quant, chunks in (("int8", 3), ("fp8", 1))
 }
+DYNAMIC = {
+    "chosen experts, replicas": dynamic.Case(),
+    "chosen experts, shards": dynamic.Case(shard=2),
+    "chosen experts, reduced in each backward": dynamic.Case(shard=2, no_sync=False),
+    "chosen experts, by a loss method": dynamic.Case(shard=2, by_method=True),
+    "chosen experts, recomputed": dynamic.Case(shard=2, recomputed=True),
+    "chosen experts, replicas of shards": dynamic.Case(shard=2, ranks=4),
+    "chosen blocks, replicas": dynamic.Case(skips="forward"),
+    "own experts without tokens": dynamic.Case(shard=2, experts=2, ranks=4),
+    "own experts without tokens, under shards": dynamic.Case(shard=4, experts=2, ranks=4),
+}
+DISAGREEING = {way: dynamic.Case(shard=2, skips=way) for way in ("forward", "backward")}
 
 
 def jobs_for(ranks):
@@ -59,6 +71,7 @@ def jobs_for(ranks):
             work[f"{optimizer} {experts}"] = partial(jobs.train, optimizer, experts, micro_batches=2, recompute=True)
     work |= {"own model": partial(jobs.own_model, 2), "layout": partial(jobs.layout, 2)}
     work |= {name: partial(jobs.balance, *settings) for name, settings in BALANCING.items()}
+    work |= {name: case.train for name, case in DYNAMIC.items() if case.ranks == ranks}
     work["bytes"] = jobs.bytes_sent
     if ranks == 2:
         work |= {
@@ -73,6 +86,9 @@ def jobs_for(ranks):
             "meta": jobs.built_on_meta,
             "refusals": jobs.refusals,
             "peer": jobs.per_slot_peer,
+            "experts on their own": jobs.experts_on_their_own,
+            "dense": dynamic.dense_transformer,
+            **{name: partial(dynamic.refusal, case) for name, case in DISAGREEING.items()},
         }
     return work | {"death": partial(jobs.last_rank_dies, 2)}
 
@@ -84,14 +100,6 @@ def on(tmp_path_factory):
 
 
 trained_alone = functools.cache(jobs.train)  # On the joined batch in one piece, with nothing recomputed.
-
-
-def assert_same(actual, expected, tolerance=1e-5, floor=1e-7):
-    """Each tensor is within `tolerance` of its own largest entry. `floor` is for those that are rounding noise."""
-    assert list(actual) == list(expected)
-    for name, tensor in expected.items():
-        allowed = tolerance * float(tensor.abs().max() if tensor.numel() else 0) + floor
-        torch.testing.assert_close(actual[name], tensor, rtol=0, atol=allowed, msg=lambda text, name=name: name + text)
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -203,6 +211,32 @@ def test_a_users_model_with_tied_weights_scalars_and_checkpointing(on, ranks, jo
         torch.testing.assert_close(result["norm"], expected["norm"], rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("name", DYNAMIC)
+def test_weights_that_some_ranks_or_micro_batches_leave_unused_get_one_process_s_gradient(on, name):
+    case = DYNAMIC[name]
+    expected = case.train()
+    assert "blocks.0.experts.4.weight" not in expected[0]  # No token chooses it,
+    assert "blocks.0.experts.3.weight" in expected[0].keys() - expected[1].keys()  # and this one only in step 0.
+    for result in on(case.ranks)[name]:
+        for step, alone in zip(result, expected, strict=True):
+            assert_same(step, alone)
+
+
+@pytest.mark.parametrize(
+    ("way", "message"),
+    [
+        ("forward", "one rank ran blocks.1 while another ended its forward"),
+        ("backward", "one rank ran the backward of blocks.0 while another ran the backward of blocks.1"),
+    ],
+)
+def test_ranks_that_run_different_blocks_are_all_refused(on, way, message):
+    assert [text[: len(message)] for text in on(2)[way]] == [message] * 2
+
+
+def test_a_dense_model_is_gathered_a_block_at_a_time(on):
+    assert on(2)["dense"] == [[["sublayers.0.branch"], ["sublayers.1.branch"]]] * 2
+
+
 def test_a_bf16_model_keeps_its_connections_in_fp32(on):
     expected = jobs.own_model(dtype=torch.bfloat16)
     for result in on(2)["own bf16 model"]:
@@ -247,6 +281,10 @@ def test_mistakes_are_refused_on_every_rank_and_change_nothing(on, mistake, mess
         text, untouched = result[mistake]
         assert message in text
         assert untouched
+
+
+def test_sharded_experts_refuse_tokens_that_were_not_sent_to_them(on):
+    assert ["call the MoE" in text for text in on(2)["experts on their own"]] == [True, True]
 
 
 def test_without_a_process_group_the_error_says_how_to_make_one():
