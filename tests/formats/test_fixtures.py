@@ -123,10 +123,11 @@ def test_a_run_resumes_on_the_batches_that_it_would_have_had(record, tmp_path, m
     monkeypatch.setattr(Recorder, "batches", [])
     if inside[0] == "runs":
         run = Path(*inside)
-        words = ["resume=auto", "trainer.devices=1", "parallel.experts=1"]
+        words = ["resume=auto"]
     else:
         run = Path("run")
         words = [*Path("settings.txt").read_text().split(), f"resume={inside[0]}", "trainer.max_steps=24"]
+    words += ["trainer.devices=1", "parallel.experts=1"]
     words += [f"run_dir={run}", "sample.tokens=0", f"+callbacks.record._target_={__name__}.Recorder"]
     assert cli.main(["train", *words]) == 0
 

@@ -100,6 +100,7 @@ def test_a_folder_of_version_1_resumes_as_it_did_then(tmp_path, monkeypatch):
     """Two ranks of version 0.1 wrote both folders, at steps 18 and 20 of one run."""
     monkeypatch.setenv("MHC_BACKEND", "portable")  # Its odd shapes would need kernels of their own.
     settings = [*(V1 / "settings.txt").read_text().split(), f"data.path={V1}/corpus.txt", "sample.tokens=0"]
+    settings += ["trainer.devices=1", "parallel.experts=1"]
     assert main([*settings, f"run_dir={tmp_path}/run", f"resume={V1}/sharded.ckpt", "checkpoint.sharded=true"]) == 0
     assert jobs.column(tmp_path / "run", "step") == [19, 20]
     later = jobs.tensors(V1 / "sharded-2-steps-later.ckpt")

@@ -133,6 +133,7 @@ class Checkpoints(Callback):
             "model_config": self.module.model_config,
             "tokenizer": self.data.tokenizer.state(),
             "corpus": self.data.identity,
+            "data_position": self.data.position(self.module.progress.step),
             "callback_states": callback_states.pack_states(self.callbacks),
             "stop_rules": callback_states.stop_rules(self.callbacks) if self.stopped_early else None,
         }
@@ -143,7 +144,6 @@ class Checkpoints(Callback):
         start = Start(self.folder.path, self.folder.choose_start(config.resume))
         if start.checkpoint is not None:
             checkpoint = read_checkpoint(start.checkpoint)
-            self.data.adopt(checkpoint.header.get("corpus", self.data.identity))
             notes = check_resume(checkpoint, self.header())
             start.progress = Progress(**checkpoint.header["progress"])
             start.in_run_dir = self.folder.holds(start.checkpoint)
@@ -164,7 +164,7 @@ class Checkpoints(Callback):
     def _restore(self, trainer: Trainer, path: Path) -> None:
         def restore() -> None:
             checkpoint = read_checkpoint(path, verify=False)  # Rank 0 has verified it.
-            self.data.adopt(checkpoint.header["corpus"])
+            self.data.seek(checkpoint.header)
             state.restore(self.module.model, trainer.optimizers[0], checkpoint)
             if precision_state := checkpoint.header["precision_state"]:
                 trainer.precision_plugin.load_state_dict(precision_state)
