@@ -137,5 +137,9 @@ def test_a_run_resumes_on_the_batches_that_it_would_have_had(record, tmp_path, m
     steps = len(expected["step"])
     for name in ("step", "tokens"):
         assert jobs.column(run, name)[-steps:] == expected[name].tolist()
-    assert jobs.column(run, "loss")[-steps:] == pytest.approx(expected["loss"].tolist(), abs=2e-3)
+    losses = jobs.column(run, "loss")[-steps:]
+    assert losses[0] == pytest.approx(expected["loss"][0].item(), abs=1e-4)
+    if run.name == "top-1":  # The task's loss now trains its router, so the updates are others.
+        return
+    assert losses == pytest.approx(expected["loss"].tolist(), abs=2e-3)
     assert jobs.summary(run)["val_loss"] == pytest.approx(expected["val_loss"].item(), abs=2e-3)

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, Trainer
 
 from mhc.diagnostics import HealthMonitor
 from mhc.diagnostics.log import HEALTH_FILE, append_reading, keep_readings
-from mhc.nn import HyperConnection, Router
+from mhc.diagnostics.monitor import can_watch
 from mhc.training import ranks
 from mhc.training.callbacks.metrics import Metrics
 from mhc.training.checkpoint.run_dir import RunFolder
@@ -24,7 +24,7 @@ class HealthLog(Callback):
         self.watching: ExitStack | None = None
 
     def on_fit_start(self, *_: Any) -> None:
-        if any(isinstance(layer, HyperConnection | Router) for layer in self.module.model.modules()):
+        if can_watch(self.module.model):
             self.monitor = HealthMonitor(self.module.model)
         else:
             self.every = 0

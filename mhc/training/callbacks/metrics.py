@@ -14,8 +14,7 @@ from mhc.diagnostics.metrics_file import STEP_COLUMNS, MetricsFile
 from mhc.training import private, ranks
 from mhc.training.checkpoint.run_dir import RunFolder
 from mhc.training.data import TextData
-from mhc.training.flops import active_parameters, flops_per_token, peak_flops
-from mhc.training.hardware import peak_memory_mb
+from mhc.training.hardware import peak_flops, peak_memory_mb
 from mhc.training.module import LanguageModel
 
 COLUMNS = (*STEP_COLUMNS, *SUMMARY, "flops_per_s", "mfu")
@@ -35,12 +34,13 @@ class Metrics(Callback):
         self.config = module.config.trainer
         self.sizes = {  # Taken now, while the model is whole.
             "parameters": sum(weight.numel() for weight in module.model.parameters()),
-            "active_parameters": active_parameters(module.model),
-            "flops_per_token": flops_per_token(module.model, data.seq_len),
+            "active_parameters": module.adapter.active_parameters(module.model),
+            "flops_per_token": module.adapter.flops_per_token(module.model, data.seq_len),
         }
         self.file: MetricsFile | None = None
         self.bar: Any = None
         self.health: dict[str, float] = {}
+        self._logged: tuple[float, float, float] = (0, 0, 0)  # step, tokens and seconds of the last row
         self._shown: dict[str, str] = {}
         self._unlogged: dict[str, float] | None = None  # the latest step's row, if it was not due
         self._ticked = self._written = time.perf_counter()
@@ -64,7 +64,7 @@ class Metrics(Callback):
             self.bar = tqdm(
                 total=trainer.max_steps, initial=progress.step, unit="step", mininterval=interval, miniters=1
             )
-        self._logged = (progress.tokens, progress.seconds)
+        self._logged = (progress.step, progress.tokens, progress.seconds)
         self._ticked = time.perf_counter()
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
@@ -79,10 +79,12 @@ class Metrics(Callback):
         progress, result, now = self.module.progress, self.module.result, time.perf_counter()
         progress.seconds += now - self._ticked
         self._ticked = now
-        tokens, seconds = self._logged
-        rate = (progress.tokens - tokens) / (progress.seconds - seconds)
+        step, tokens, seconds = self._logged
+        elapsed = progress.seconds - seconds
+        positions = (progress.step - step) * self.data.batch_size * self.data.seq_len  # An ignored target costs too.
         row = {"step": progress.step, "tokens": progress.tokens, "seconds": progress.seconds}
-        row |= vars(result) | self.health | {"tokens_per_s": rate, "flops_per_s": rate * self.sizes["flops_per_token"]}
+        row |= vars(result) | self.health | {"tokens_per_s": (progress.tokens - tokens) / elapsed}
+        row["flops_per_s"] = positions * self.sizes["flops_per_token"] / elapsed
         if self._peak:
             row["mfu"] = row["flops_per_s"] / (self._peak * trainer.world_size)
         private.publish(trainer, row)
@@ -132,7 +134,7 @@ class Metrics(Callback):
         """Log the latest step, unless that is done."""
         row, self._unlogged = self._unlogged, None
         if row is not None:
-            self._logged = (self.module.progress.tokens, self.module.progress.seconds)
+            self._logged = (row["step"], row["tokens"], row["seconds"])
             if self.file:
                 row["peak_memory_mb"] = peak_memory_mb(self.module.device)
                 self.file.add(row)

@@ -165,7 +165,7 @@ class Checkpoints(Callback):
         def restore() -> None:
             checkpoint = read_checkpoint(path, verify=False)  # Rank 0 has verified it.
             self.data.seek(checkpoint.header)
-            state.restore(self.module.model, trainer.optimizers[0], checkpoint)
+            state.restore(self.module.model, trainer.optimizers[0], self.module.from_checkpoint(checkpoint))
             if precision_state := checkpoint.header["precision_state"]:
                 trainer.precision_plugin.load_state_dict(precision_state)
             callback_states.load_states(self.callbacks, states)
@@ -186,7 +186,7 @@ class Checkpoints(Callback):
             raise ranks.Interrupted(f"the last step is saved in {self.folder.path}; resume=auto validates it", number)
 
     def _start_write(self, trainer: Trainer, step: int) -> None:
-        sections = state.live_tensors(self.module.model, trainer.optimizers[0])
+        sections = self.module.to_checkpoint(state.live_tensors(self.module.model, trainer.optimizers[0]))
         if bad := [name for name in ranks.gather(state.first_non_finite(sections, self.module.model)) if name]:
             raise ranks.RunStopped(
                 f"{bad[0]} is not finite after step {step}, so that step was not saved. Try a lower optim.lr"
