@@ -5,13 +5,11 @@ from typing import Any
 
 import torch
 
+from mhc import adapters
 from mhc.data import tokenizer_from_state
-from mhc.formats import architecture
 from mhc.formats.checkpoint import read_checkpoint
-from mhc.formats.export import check_request, export_model, find_export, read_export, write_export
-from mhc.formats.load import explained, load_saved
-from mhc.formats.transformers.folder import check_config
-from mhc.models import Transformer
+from mhc.formats.export import check_format, check_request, export_model, find_export, read_export, write_export
+from mhc.formats.load import RUN_REMEDY, explained, load_saved
 
 
 def export_saved(
@@ -19,24 +17,23 @@ def export_saved(
 ) -> dict[str, Any]:
     """Export a run folder, a checkpoint or another export, with `export_model`'s options.
 
-    A checkpoint of the reference model is read and written one tensor at a time, unless the format is ONNX.
+    A checkpoint of the reference model is read and written one shard at a time, unless the format is ONNX.
     """
     check_request(out, **options)
-    folder, format = find_export(path), options.get("format")
-    config = read_export(folder).model_config if folder else read_checkpoint(path, verify=False).header["model_config"]
-    if format == "transformers":
-        check_config(config)  # Before asking for a trust that would not help.
-    if folder or format == "onnx" or architecture.kind_of(config) != "reference":
+    folder, format = find_export(path), options.get("format", "safetensors")
+    stored = read_export(folder).model_config if folder else read_checkpoint(path, verify=False).header["model_config"]
+    adapter = adapters.from_model_config(stored)
+    check_format(adapter, format)  # Before asking for a trust that would not help.
+    if folder or format == "onnx" or not adapter.exports_from_meta:
         saved = load_saved(path, trust_code=trust_code)
-        return export_model(saved.model, saved.tokenizer, out, seq_len=saved.seq_len, model_config=config, **options)
+        options |= {"seq_len": saved.seq_len, "model_config": saved.model_config, "config": saved.config}
+        return export_model(saved.model, saved.tokenizer, out, **options)
 
-    architecture.check_trust(config, path, trust_code)
-    if trust_code:
-        architecture.search_working_directory()
+    adapter.check_trust(path, trust_code)
     checkpoint = read_checkpoint(path)
-    with explained(checkpoint.path, "use the code and the version of mhc that wrote it"), torch.device("meta"):
-        outline = Transformer(**config)
-        outline.load_state_dict({name: torch.empty(tuple(w.shape)) for name, w in checkpoint.state_dict.items()})
-    header = checkpoint.header
-    tokenizer, seq_len = tokenizer_from_state(header["tokenizer"]), header["config"]["data"]["seq_len"]
-    return write_export(outline, outline.config, checkpoint.state_dict, tokenizer, out, seq_len=seq_len, **options)
+    with explained(checkpoint.path, RUN_REMEDY), torch.device("meta"):
+        model = adapter.construct()
+        model.load_state_dict({name: torch.empty(tuple(w.shape)) for name, w in checkpoint.state_dict.items()})
+    tokenizer, config = tokenizer_from_state(checkpoint.header["tokenizer"]), checkpoint.header["config"]
+    options |= {"seq_len": config["data"]["seq_len"], "config": config}
+    return write_export(model, adapters.from_model(model), checkpoint.state_dict, tokenizer, out, **options)

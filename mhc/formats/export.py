@@ -9,23 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mhc import adapters
+from mhc.adapters import Adapter
+from mhc.config import affecting_result, redact
 from mhc.data import Tokenizer
 from mhc.errors import UsageError
 from mhc.files import atomic_write
 from mhc.formats import safetensors, tensor_cache
-from mhc.formats.architecture import TARGET, kind_of
 from mhc.formats.checkpoint import StoredTensor
 from mhc.formats.deferred import deferred
 from mhc.formats.folders import damaged, read_json, write_json
 from mhc.formats.transformers import folder as transformers_folder
 from mhc.formats.transformers import naming
-from mhc.models import Transformer
 from mhc.nn import parts
-from mhc.nn.precision import KeepsFloat32
 from mhc.ops import checks
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
+RUN_KEY = "mhc_run"
 FORMATS = ("safetensors", "tensor-cache", "onnx", "transformers")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _READERS = {"safetensors": safetensors.read_safetensors, "tensor-cache": tensor_cache.read_tensor_cache}
@@ -34,11 +35,12 @@ _MARKS = (CONFIG_FILE, safetensors.SINGLE_FILE, safetensors.INDEX_FILE, *tensor_
 
 @dataclass
 class Export:
-    """An opened export."""
+    """An opened export. `config` is its run's, in the keys that affect the result; an early export has none."""
 
     model_config: dict[str, Any]
     seq_len: int | None
     weights: dict[str, Tensor]
+    config: dict[str, Any]
 
 
 def export_model(
@@ -52,30 +54,27 @@ def export_model(
     encoding: str = "raw",
     seq_len: int | None = None,
     model_config: Mapping[str, Any] | None = None,
+    config: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Write the folder `out`, whole or not at all, and return a summary. The model is left as it is.
 
     format: "safetensors", "tensor-cache", "onnx" or "transformers".
-    dtype: "bf16" or "fp32"; by default each tensor's own. Connections and the routers' biases stay in fp32.
+    dtype: "bf16" or "fp32"; by default each tensor's own. What loading in bf16 would keep in fp32 stays so:
+        connections, the routers' biases, and whatever a transformers family names.
     shard_bytes: the cap on a shard; by default 2 GiB for safetensors and 32 MiB for a tensor cache.
     encoding: "f32-to-bf16" halves a tensor cache's float32 tensors on disk, with the same exceptions.
     seq_len: the training length, which becomes generation's window.
-    model_config: how to build a model that is no `Transformer`, in a form of `mhc.formats.architecture`.
+    model_config: how to build a model that is no `Transformer`: `{"_target_": "package.Name", **its keywords}`.
+    config: the config of the run that trained it. The keys that affect the result are kept, and never a secret.
     """
-    if isinstance(model, Transformer):
-        model_config = model_config if model_config and TARGET in model_config else model.config
-    elif model_config is None:
-        raise UsageError(
-            f"a {type(model).__name__} does not say how to build it again: "
-            'give model_config={"_target_": "package.Name", **its keywords}'
-        )
+    adapter = adapters.from_model(model, model_config)
     options: dict[str, Any] = {"format": format, "dtype": dtype, "shard_bytes": shard_bytes, "encoding": encoding}
-    return write_export(model, model_config, model.state_dict(), tokenizer, out, seq_len=seq_len, **options)
+    return write_export(model, adapter, model.state_dict(), tokenizer, out, seq_len=seq_len, config=config, **options)
 
 
 def write_export(
     model: Any,
-    model_config: Mapping[str, Any],
+    adapter: Adapter,
     tensors: Mapping[str, Tensor] | Mapping[str, StoredTensor],
     tokenizer: Tokenizer,
     out: str | os.PathLike[str],
@@ -85,20 +84,26 @@ def write_export(
     shard_bytes: int | None = None,
     encoding: str = "raw",
     seq_len: int | None = None,
+    config: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """`export_model` with the weights apart. A Transformer may then be on the meta device, except for ONNX."""
+    """`export_model` with the weights apart, so that the model may be on the meta device, except for ONNX."""
     target = check_request(out, format, dtype, shard_bytes, encoding)
-    kind, kept = kind_of(model_config), kept_in_float32(model)
-    _check_model(model, model_config, format)
+    check_format(adapter, format)
+    own_code = format == "transformers" and adapter.transformers_export == "own-code"
+    if own_code:
+        transformers_folder.check_model(model, adapter.model_config)
+    kept = adapter.float32_tensors(model)
     weights = {name: deferred(tensor) for name, tensor in tensors.items()}
     if dtype:
-        weights |= {n: w.to(DTYPES[dtype]) for n, w in weights.items() if w.dtype.is_floating_point and n not in kept}
+        floats = [name for name, weight in weights.items() if weight.dtype.is_floating_point]
+        weights |= {name: weights[name].to(torch.float32 if name in kept else DTYPES[dtype]) for name in floats}
     header = {"format_version": FORMAT_VERSION, "format": format, "seq_len": seq_len}
+    run = {RUN_KEY: affecting_result(config)} if config else {}
     summary: dict[str, Any] = {}
     with atomic_write(target) as folder:
         folder.mkdir()
         if format != "transformers":
-            write_json(folder / CONFIG_FILE, header | {"model": dict(model_config)})
+            write_json(folder / CONFIG_FILE, header | {"model": redact(adapter.model_config)} | run)
             tokenizer.save(folder)
         if format == "safetensors":
             safetensors.write_safetensors(folder, weights, shard_bytes=shard_bytes)
@@ -109,24 +114,14 @@ def write_export(
             from mhc.formats.onnx import write_onnx
 
             summary["logit_gap"] = write_onnx(folder, model, {name: w.read() for name, w in weights.items()})
-        elif kind == "reference":
-            transformers_folder.write_reference(folder, header, model_config, weights, tokenizer, shard_bytes)
+        elif own_code:
+            keywords = adapter.model_config
+            transformers_folder.write_reference(folder, header | run, keywords, weights, tokenizer, shard_bytes)
         else:
             transformers_folder.write_pretrained(folder, model, weights, tokenizer, shard_bytes)
-    sizes = [file.stat().st_size for file in target.iterdir()]
+            write_json(folder / f"{RUN_KEY}.json", header | run)  # The family's config stays its own.
+    sizes = [file.stat().st_size for file in target.rglob("*") if file.is_file()]
     return {"format": format, "files": len(sizes), "bytes": sum(sizes)} | summary
-
-
-def kept_in_float32(model: nn.Module) -> set[str]:
-    """The names of the tensors that `model.bfloat16()` would leave in fp32."""
-    return {
-        name
-        for prefix, module in model.named_modules()
-        if isinstance(module, KeepsFloat32)
-        for named in (module.named_parameters, module.named_buffers)
-        for name, tensor in named(prefix, recurse=False)
-        if module.keeps_float32(tensor)
-    }
 
 
 def find_export(path: str | os.PathLike[str]) -> Path | None:
@@ -142,7 +137,10 @@ def read_export(folder: Path) -> Export:
     path = folder / CONFIG_FILE
     if not path.exists():
         raise UsageError(f"{folder} has no {CONFIG_FILE} to describe the model: give a folder that `mhc export` wrote")
-    match read_json(path):
+    content = read_json(path)
+    if not isinstance(run := content.get(RUN_KEY, {}), dict):
+        raise damaged(path, f"{RUN_KEY} is not an object")
+    match content:
         case {"format_version": int(version)} if version > FORMAT_VERSION:
             raise UsageError(
                 f"{folder} has format version {version}, and this mhc reads up to {FORMAT_VERSION}: "
@@ -156,10 +154,10 @@ def read_export(folder: Path) -> Export:
         case {"format_version": 1, "format": str(name), "model": dict(model), "seq_len": int() | None as seq_len} if (
             name in _READERS
         ):
-            return Export(model, seq_len, _READERS[name](folder))
+            return Export(model, seq_len, _READERS[name](folder), run)
         case {"format_version": 1, "format": "transformers", "mhc_keywords": dict()} as config:
             weights = naming.our_weights(safetensors.read_safetensors(folder))
-            return Export(naming.our_keywords(config), config.get("seq_len"), weights)
+            return Export(naming.our_keywords(config), config.get("seq_len"), weights, run)
         case {"format_version": _}:
             raise damaged(path, "format_version, format, seq_len or model is missing or wrong")
         case {"model_type": str(family)}:
@@ -170,15 +168,15 @@ def read_export(folder: Path) -> Export:
     raise UsageError(f"{folder} is not an mhc export: its {CONFIG_FILE} has no format_version")
 
 
-def _check_model(model: nn.Module, model_config: Mapping[str, Any], format: str) -> None:
-    parts.check_recordable(model_config)
-    reference = kind_of(model_config) == "reference"
-    if format == "onnx" and not reference:
-        raise UsageError(f"only the reference model is exported to ONNX, not a {type(model).__name__}: use safetensors")
+def check_format(adapter: Adapter, format: str) -> None:
+    """Refuse a model that the format cannot hold, as far as its config shows."""
+    parts.check_recordable(adapter.model_config)
+    if format == "onnx" and not adapter.exports_onnx:
+        raise UsageError(f"only the reference model is exported to ONNX, not a {adapter.kind} one: use safetensors")
     if format == "transformers":
-        transformers_folder.check_config(model_config)
-        if reference:
-            transformers_folder.check_model(model, model_config)
+        transformers_folder.check_no_own_parts(adapter.model_config)
+        if adapter.transformers_export == "own-code":
+            naming.check_expressible(adapter.model_config)
 
 
 def check_request(

@@ -3,30 +3,34 @@
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from mhc import adapters
+from mhc.backends.interface import HALF
 from mhc.data import Tokenizer, load_tokenizer, tokenizer_from_folder, tokenizer_from_state
 from mhc.errors import UsageError
-from mhc.formats.architecture import check_trust, construct, search_working_directory
 from mhc.formats.checkpoint import Checkpoint, read_checkpoint
-from mhc.formats.export import Export, find_export, read_export
+from mhc.formats.export import find_export, read_export
 from mhc.models import generate
 
 RUN_MARKS = ("checkpoints/*.ckpt", "last.ckpt", "step-*.ckpt", "header.pt")
+RUN_REMEDY = "use the code and the version of mhc that wrote it"
+EXPORT_REMEDY = "export it again, or upgrade mhc if a newer one wrote it"
 
 
 @dataclass
 class Saved:
     """A model in eval mode, with the tokenizer and the sequence length that it was trained with.
 
-    `model_config` is its architecture as plain data, and `data` is its run's `data.*` settings, if they are known.
+    `model_config` is its architecture as plain data. `config` is its run's config and `data` that config's `data.*`
+    keys, as far as they are known.
     """
 
     model: Any
@@ -34,6 +38,7 @@ class Saved:
     seq_len: int | None = None
     model_config: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
 
     def complete(
         self,
@@ -67,20 +72,25 @@ def load_model(path: str | os.PathLike[str], *, trust_code: bool = False) -> Any
     trust_code: import the classes that the file names. Without it, a file that names any is refused.
     """
     if folder := find_export(path):
-        return _export_model(folder, read_export(folder), trust_code)
-    return _checkpoint_model(read_checkpoint(path), trust_code)
+        export = read_export(folder)
+        return _loaded(folder, export.model_config, lambda: export.weights, trust_code, EXPORT_REMEDY)[0]
+    checkpoint = read_checkpoint(path)
+    return _loaded(checkpoint.path, checkpoint.header["model_config"], _reader(checkpoint), trust_code, RUN_REMEDY)[0]
 
 
 def load_saved(path: str | os.PathLike[str], *, trust_code: bool = False) -> Saved:
     """The model and the tokenizer of a run folder, a checkpoint or an export."""
     if folder := find_export(path):
         export = read_export(folder)
-        model = _export_model(folder, export, trust_code)
-        return Saved(model, tokenizer_from_folder(folder), export.seq_len, export.model_config)
-    checkpoint = read_checkpoint(path)
-    header, model = checkpoint.header, _checkpoint_model(checkpoint, trust_code)
-    data = header["config"]["data"]
-    return Saved(model, tokenizer_from_state(header["tokenizer"]), data["seq_len"], header["model_config"], data)
+        model, model_config = _loaded(folder, export.model_config, lambda: export.weights, trust_code, EXPORT_REMEDY)
+        tokenizer, seq_len, config = tokenizer_from_folder(folder), export.seq_len, export.config
+    else:
+        checkpoint = read_checkpoint(path)
+        header, config = checkpoint.header, checkpoint.header["config"]
+        read = _reader(checkpoint)
+        model, model_config = _loaded(checkpoint.path, header["model_config"], read, trust_code, RUN_REMEDY)
+        tokenizer, seq_len = tokenizer_from_state(header["tokenizer"]), config["data"]["seq_len"]
+    return Saved(model, tokenizer, seq_len, model_config, config.get("data", {}), config)
 
 
 def find_tokenizer(spec: str | os.PathLike[str]) -> Tokenizer:
@@ -92,35 +102,25 @@ def find_tokenizer(spec: str | os.PathLike[str]) -> Tokenizer:
     return load_tokenizer(spec)
 
 
-def build_model(config: Mapping[str, Any], weights: Mapping[str, Tensor], *, trust_code: bool = False) -> Any:
-    """A model that takes over `weights`, dtypes included. The caller's random state is left alone."""
-    check_trust(config, "this model", trust_code)
-    if trust_code:
-        search_working_directory()
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        model = construct(config)
-    # Assigning one Parameter under each of a tied weight's names keeps it tied.
-    weights, shared = dict(weights), {}
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        if name in weights and weight not in shared:
-            shared[weight] = nn.Parameter(weights[name], weight.requires_grad)
-    weights |= {name: shared[w] for name, w in model.named_parameters(remove_duplicate=False) if w in shared}
-    model.load_state_dict(weights, assign=True)
-    return model.eval()
+def _loaded(
+    source: Path, model_config: Mapping[str, Any], read: Callable[[], dict[str, Tensor]], trust_code: bool, remedy: str
+) -> tuple[Any, dict[str, Any]]:
+    """The model, and its config as the weights show it to be."""
+    adapter = adapters.from_model_config(model_config)
+    adapter.check_trust(source, trust_code)
+    weights = read()
+    with explained(source, remedy):
+        model = adapter.load(weights)
+    # A file may hold in 16 bits what must be fp32 to be trained, or to compute as it does in transformers.
+    tensors = model.state_dict(keep_vars=True)
+    if narrow := {name for name, t in tensors.items() if torch.is_tensor(t) and t.dtype in HALF}:
+        for name in narrow & adapter.float32_tensors(model):
+            tensors[name].data = tensors[name].data.float()
+    return model, adapter.model_config
 
 
-def _checkpoint_model(checkpoint: Checkpoint, trust_code: bool) -> nn.Module:
-    config = checkpoint.header["model_config"]
-    check_trust(config, checkpoint.path, trust_code)
-    weights = {name: stored.read() for name, stored in checkpoint.state_dict.items()}
-    with explained(checkpoint.path, "use the code and the version of mhc that wrote it"):
-        return build_model(config, weights, trust_code=trust_code)
-
-
-def _export_model(folder: Path, export: Export, trust_code: bool) -> nn.Module:
-    check_trust(export.model_config, folder, trust_code)
-    with explained(folder, "export it again, or upgrade mhc if a newer one wrote it"):
-        return build_model(export.model_config, export.weights, trust_code=trust_code)
+def _reader(checkpoint: Checkpoint) -> Callable[[], dict[str, Tensor]]:
+    return lambda: {name: stored.read() for name, stored in checkpoint.state_dict.items()}
 
 
 @contextmanager

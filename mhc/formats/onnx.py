@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from mhc.backends import use_backend
-from mhc.errors import require
+from mhc.errors import UsageError, require
 from mhc.models import Transformer
+from mhc.nn.parts import targets
 
 MODEL_FILE = "model.onnx"
 OPSET = 20
@@ -32,7 +33,13 @@ def write_onnx(folder: Path, model: Transformer, weights: Mapping[str, Tensor]) 
     if (dtype := wide.config["stream_dtype"]) not in (None, "float32"):
         warnings.warn(f"the model has stream_dtype={dtype}, but its ONNX graph keeps the streams in fp32", stacklevel=2)
         wide.config["stream_dtype"] = None
-    program = trace(wide, {"ids": torch.zeros(2, 3, dtype=torch.int64)}, "logits", free_axes=("batch", "length"))
+    try:
+        program = trace(wide, {"ids": torch.zeros(2, 3, dtype=torch.int64)}, "logits", free_axes=("batch", "length"))
+    except Exception as error:  # The tracer and the exporter have many kinds.
+        if not (named := sorted(set(targets(model.config)))):
+            raise
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(f"{', '.join(named)} cannot be traced for ONNX ({reason}): export as safetensors") from error
     _store_in_bf16(program.model.graph, [name for name, tensor in weights.items() if tensor.dtype == torch.bfloat16])
     large = sum(tensor.nbytes for tensor in weights.values()) > MOST_INLINE_BYTES
     program.save(folder / MODEL_FILE, external_data=large)

@@ -1,36 +1,25 @@
 """Named tensors as `model.safetensors`, or as numbered shards with an index, in Hugging Face's layout."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from mhc.errors import UsageError
 from mhc.formats.deferred import Deferred, deferred
 from mhc.formats.folders import damaged, in_shards, read_json, shard_path, write_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 SHARD_BYTES = 2 * 2**30
-DTYPES = {
-    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
-    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64", torch.bool: "BOOL"},
-    **{
-        getattr(torch, f"{kind}{bits}"): f"{kind[0].upper()}{bits}"
-        for kind in ("int", "uint")
-        for bits in (8, 16, 32, 64)
-    },
-}
 
 
 def write_safetensors(
     folder: Path, tensors: Mapping[str, Tensor | Deferred], *, shard_bytes: int | None = None
 ) -> None:
-    """Write into an existing folder. The caller makes the write atomic."""
+    """Write into an existing folder, holding one shard at a time. The caller makes the write atomic."""
     sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
     shards = in_shards(sizes, shard_bytes or SHARD_BYTES)
     weight_map: dict[str, str] = {}
@@ -58,26 +47,15 @@ def read_safetensors(folder: Path) -> dict[str, Tensor]:
 
 
 def _save(path: Path, tensors: dict[str, Deferred]) -> None:
-    """One tensor at a time, where the library would want the whole file's at once."""
-    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # This keeps every offset aligned.
-    header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name in names:
-        tensor = tensors[name]
-        if tensor.dtype not in DTYPES:
-            raise UsageError(f"{name} is {tensor.dtype}, which safetensors cannot hold")
-        start, end = end, end + tensor.nbytes
-        header[name] = {"dtype": DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            file.write(_bytes(tensors[name].read()))
-
-
-def _bytes(tensor: Tensor) -> memoryview:
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+    # Copies, since the library refuses tensors that are strided or share memory, as tied weights do.
+    values = {name: tensor.read().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(values, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path.name}: {error}") from error
+    path.chmod(mode)  # The library renames a private temporary file.
 
 
 def _load(path: Path) -> dict[str, Tensor]:

@@ -22,6 +22,11 @@ def scrambled(**options):
     return model
 
 
+def stock_config(model):
+    """The `model_config` of a transformers model."""
+    return {"pretrained": model.config.to_dict(), "upcycle": None, "connections": None}
+
+
 def assorted():
     """Tensors of odd sizes, so that most offsets are unaligned; the half dtypes in every bit pattern."""
     patterns = torch.arange(-(2**15), 2**15).to(torch.int16)

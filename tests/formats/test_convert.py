@@ -11,17 +11,17 @@ from pathlib import Path
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mhc
-import mhc.formats.load
 from mhc import cli
 from mhc.data import load_tokenizer
 from mhc.data.tokenizer_config import as_ids
 from mhc.errors import UsageError
 from mhc.formats.checkpoint import StoredTensor
 from mhc.formats.export import export_model
-from tests.formats.samples import assert_identical
+from tests.formats.samples import assert_identical, scrambled, stock_config
 from tests.integrations import tiny
 from tests.training import jobs
 
@@ -45,24 +45,43 @@ def sharded(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("format", ["safetensors", "tensor-cache", "transformers"])
-def test_a_sharded_checkpoint_is_held_one_tensor_at_a_time(tmp_path, monkeypatch, sharded, format):
+def test_a_sharded_checkpoint_is_held_one_shard_at_a_time(tmp_path, monkeypatch, sharded, format):
     want = mhc.load_model(sharded).state_dict()
-    alive, held, read = weakref.WeakSet(), [], StoredTensor.read
+    alive, held, read, clone = weakref.WeakSet(), [], StoredTensor.read, torch.Tensor.clone
 
-    def watched(stored, *args, **kwargs):
-        tensor = read(stored, *args, **kwargs)
-        if tensor.numel():
-            alive.add(tensor.untyped_storage())
-            held.append(len(alive))
+    def watched(tensor):
+        alive.add(tensor.untyped_storage())
+        held.append(sum(storage.nbytes() for storage in alive))
         return tensor
 
     with monkeypatch.context() as patch:
-        patch.setattr(StoredTensor, "read", watched)
-        patch.setattr(mhc.formats.load, "build_model", None)
-        assert export(sharded, tmp_path, "--format", format) == 0
+        patch.setattr(StoredTensor, "read", lambda *args, **kwargs: watched(read(*args, **kwargs)))
+        patch.setattr(torch.Tensor, "clone", lambda *args, **kwargs: watched(clone(*args, **kwargs)))
+        assert export(sharded, tmp_path, "--format", format, "--shard-size", "4kB") == 0
+    sizes = [tensor.nbytes for tensor in want.values()]
     assert len(held) >= len(want)
-    assert max(held) == 1
+    assert max(held) <= max(*sizes, 4000) + max(sizes) < sum(sizes)
     assert_identical(mhc.load_model(tmp_path).state_dict(), want)
+
+
+def test_loading_draws_no_weights(tmp_path):
+    models = {"ours": (scrambled(), None), "stock": (stock := tiny.model("llama"), stock_config(stock))}
+    for name, (model, config) in models.items():
+        export_model(model, load_tokenizer("bytes"), tmp_path / name, model_config=config)
+    drawn = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func in (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default) and not args[0].is_meta:
+                drawn.append(args[0].shape)
+            return func(*args, **kwargs or {})
+
+    with Watch():
+        for name in models:
+            mhc.load_model(tmp_path / name)
+        assert not drawn
+        scrambled()
+    assert drawn
 
 
 def test_a_checkpoint_whose_weights_do_not_fit_its_config_is_refused(tmp_path, capsys):
@@ -96,7 +115,7 @@ def test_a_user_s_model_needs_its_config_and_trust(tmp_path, capsys):
     for options, message in [
         ([], "--trust-code"),
         (["--format", "transformers"], "Bigram, and the transformers format"),
-        (["--format", "onnx", "--trust-code"], "not a Bigram"),
+        (["--format", "onnx", "--trust-code"], "not a custom one"),
     ]:
         assert export(tmp_path / "out", tmp_path / "again", *options) == 1
         assert message in capsys.readouterr().err
@@ -124,8 +143,7 @@ def test_a_pretrained_model_s_run_goes_back_to_transformers(tmp_path, family):
 
 
 def export_pretrained(model, tokenizer, out):
-    config = {"pretrained": model.config.to_dict(), "upcycle": None, "connections": None}
-    export_model(model, tokenizer, out, format="transformers", model_config=config)
+    export_model(model, tokenizer, out, format="transformers", model_config=stock_config(model))
 
 
 @pytest.mark.parametrize(("own", "ends"), [(None, [256]), (2, [2, 256]), ([256, 2], [256, 2])])

@@ -5,10 +5,12 @@ import inspect
 import subprocess
 import sys
 
+import datasets
 import pytest
 import tokenizers
 import torch
 import transformers
+import trl
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
@@ -20,6 +22,7 @@ from mhc.errors import UsageError
 from mhc.formats.export import export_model
 from mhc.formats.load import load_saved
 from mhc.formats.transformers import naming
+from mhc.integrations.transformers import BalanceCallback
 from mhc.models import Transformer, generate
 from tests.compare import assert_near
 from tests.formats.samples import assert_identical, scrambled
@@ -41,6 +44,7 @@ OPTIONS = {
     "drops": {"capacity_factor": 0.5, "drop_in_eval": True},
     "drops by score": {"capacity_factor": 0.7, "drop_by": "score", "drop_in_eval": True},
     "bf16 streams": {"stream_dtype": "bf16"},
+    "top 1": {"top_k": 1, "layers": 2, "hash_layers": 1},
     "single pass": {"single_pass": True, "layers": 2},
     "int8 experts": {"quant": "int8", "expert_quant": "int8"},
     "fp8 experts": {"expert_quant": "fp8", "shared_experts": 1},
@@ -61,8 +65,26 @@ def opened(folder, **options):
     return model
 
 
-def test_every_keyword_of_the_model_is_exported():
-    assert {*naming.RENAMED, *naming.SAME, *naming.TRAINING_ONLY} == set(inspect.signature(Transformer).parameters)
+@pytest.mark.parametrize(
+    "change", [{"window": 4}, {"connection": "new"}, {"select": {"name": "new"}}, {"quant": "new"}]
+)
+def test_an_option_that_the_exported_code_lacks_is_refused(change):
+    keywords = scrambled().config
+    naming.check_expressible(keywords)
+    with pytest.raises(UsageError, match=f"cannot express {next(iter(change))}="):
+        naming.check_expressible({**keywords, **change})
+
+
+def test_a_keyword_that_is_not_exported_passes_only_at_its_default(monkeypatch):
+    monkeypatch.setattr(naming, "SAME", [name for name in naming.SAME if name != "qk_norm"])
+    naming.check_expressible(scrambled().config)
+    with pytest.raises(UsageError, match="cannot express qk_norm=True"):
+        naming.check_expressible(scrambled(qk_norm=True).config)
+
+
+def test_the_exported_config_has_the_model_s_defaults(tmp_path):
+    exported(tmp_path, **MODERN)
+    assert naming.our_keywords(type(opened(tmp_path).config)().to_dict()) == Transformer().config
 
 
 @pytest.mark.parametrize("options", OPTIONS)
@@ -154,9 +176,63 @@ def test_training_has_our_balance_loss_and_capacity(tmp_path):
     ).train()
     labels = IDS.masked_fill(MASK.cumsum(1) <= 1, -100)
     want = ours.loss(IDS, labels.roll(-1, 1), mask=MASK) + mhc.aux_loss(ours)
-    assert_close(
-        opened(tmp_path).train()(IDS, attention_mask=MASK, labels=labels, output_router_logits=True).loss, want
-    )
+    theirs, inputs = opened(tmp_path).train(), {"attention_mask": MASK, "labels": labels}
+    for asked in ({}, {"output_router_logits": True}):
+        assert_close(theirs(IDS, **inputs, **asked).loss, want)
+    assert theirs(IDS, **inputs, output_router_logits=False).loss < want - 0.5
+
+
+def router_gradient(folder, kind, weight):
+    """After one step of two micro-batches, in which the learning rate is 0."""
+    model, gradients = opened(folder, router_aux_loss_coef=weight), []
+
+    class Keep(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            gradients.append(model.model.layers[0].mlp.gate.weight.grad.clone())
+
+    class OwnLoss(Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            return model(inputs["input_ids"]).logits.square().mean()
+
+    options = {"max_steps": 1, "learning_rate": 0, "max_grad_norm": 0, "use_cpu": True, "bf16": False}
+    options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "save_strategy": "no"}
+    options |= {"report_to": "none", "disable_tqdm": True}
+    data = datasets.Dataset.from_dict({"input_ids": IDS.tolist(), "labels": IDS.tolist()})
+    given = {"train_dataset": data, "callbacks": [Keep(), *([BalanceCallback()] if "callback" in kind else [])]}
+    if "SFT" in kind:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+        trl.SFTTrainer(model, trl.SFTConfig(folder / "run", **options), processing_class=tokenizer, **given).train()
+    else:
+        (OwnLoss if "own" in kind else Trainer)(model, TrainingArguments(folder / "run", **options), **given).train()
+    return gradients[0]
+
+
+@pytest.mark.parametrize("kind", ["Trainer", "Trainer, callback", "own loss, callback", "SFT", "SFT, callback"])
+def test_the_balance_loss_reaches_the_routers_once_under_any_trainer(tmp_path, kind):
+    ours = exported(
+        tmp_path, losses=[{"name": "balance", "scope": "micro-batch", "weight": 1.0}], balancer=None
+    ).train()
+    for row in IDS:
+        ours(row[None])
+        (mhc.aux_loss(ours) / 2).backward()
+    # SFTTrainer computes Mixtral's loss from the routers' logits, which counts each of a token's two slots in full.
+    want = ours.sublayers[1].branch.moe.router.weight.grad * (2 if "SFT" in kind else 1)
+    assert_near(router_gradient(tmp_path, kind, 1.0) - router_gradient(tmp_path, kind, 0.0), want, 1e-3)
+
+
+@pytest.mark.parametrize("options", [{"hash_layers": 1}, {"select": {"name": "hash", "vocab_size": 257}}])
+def test_resized_embeddings_with_hash_layers_run_save_and_come_back(tmp_path, options):
+    ours, theirs = exported(tmp_path / "out", layers=3, dense_layers=1, **options), opened(tmp_path / "out")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=True)
+    tokenizer.add_tokens(["<tool>"])
+    theirs.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=8)
+    assert_close(theirs(IDS).logits[..., :257], ours(IDS), atol=1e-4, rtol=0)
+    ids = torch.tensor([[257, 5, 263]])
+    for part in (theirs, tokenizer):
+        part.save_pretrained(tmp_path / "resized")
+    back, want = load_saved(tmp_path / "resized"), theirs(ids).logits
+    assert_close([opened(tmp_path / "resized")(ids).logits, back.model(ids)], [want, want], atol=1e-4, rtol=0)
+    assert back.tokenizer.encode("a<tool>") == [97, 257]
 
 
 def test_bf16_keeps_connections_and_router_biases_in_fp32(tmp_path):
@@ -239,6 +315,9 @@ def test_it_follows_vllm_s_rules(tmp_path, monkeypatch):
     out = base(input_ids=IDS[:1], use_cache=False, position_ids=torch.arange(9)[None], return_dict=False, marker=7)
     assert seen == [(0, 7), (1, 7), (2, 7)]
     assert_close(out[0] @ base.embed_tokens.weight.T, ours(IDS[:1]), atol=1e-4, rtol=0)
+    base.config.swiglu_limit = 1.0
+    with pytest.raises(ValueError, match="know nothing of its swiglu_limit"):
+        base(input_ids=IDS[:1], marker=7)
 
 
 def test_the_bytes_tokenizer(tmp_path):

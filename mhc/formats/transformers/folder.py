@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import pprint
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
@@ -14,7 +15,6 @@ from mhc import reference
 from mhc.data import Tokenizer
 from mhc.data.tokenizer_config import GENERATION_FILE, as_ids
 from mhc.errors import UsageError
-from mhc.formats import architecture
 from mhc.formats.deferred import Deferred
 from mhc.formats.folders import read_json, write_json
 from mhc.formats.safetensors import SHARD_BYTES, write_safetensors
@@ -22,6 +22,7 @@ from mhc.formats.transformers import naming
 from mhc.formats.transformers.tokenizer import token_ids, write_stock_tokenizer, write_tokenizer
 from mhc.models import Transformer
 from mhc.nn import Router
+from mhc.nn.parts import targets
 
 SOURCES = ("configuration_mhc.py", "layers_mhc.py", "modeling_mhc.py")
 AUTO_MAP = {
@@ -42,7 +43,7 @@ tags: [mhc, custom_code]
 | Parameters | {parameters:,} |
 | Layers | {layers} of width {dim}; {dense_layers} dense, the rest with {top_k} of {num_experts} experts a token |
 | Connections | {connections} |
-| Tokenizer | {vocab_size:,} ids; a document follows an end token, id {end_id} |
+| Tokenizer | {vocab_size:,} ids; between two documents stands {separator} |
 | Training length | {length} |
 
 ```python
@@ -57,15 +58,9 @@ loaded with `use_mhc_kernels=False`. `trust_remote_code` runs the four Python fi
 """
 
 
-def check_config(config: Mapping[str, Any]) -> None:
-    """Refuse a model that the exported code would not compute."""
-    if named := sorted(set(architecture.targets(config))):
+def check_no_own_parts(model_config: Mapping[str, Any]) -> None:
+    if named := sorted(set(targets(model_config))):
         raise _own_parts(", ".join(named))
-    if architecture.kind_of(config) == "reference":
-        known, signature = {*naming.RENAMED, *naming.SAME, *naming.TRAINING_ONLY}, inspect.signature(Transformer)
-        for name in config.keys() & signature.parameters.keys() - known:
-            if config[name] != signature.parameters[name].default:
-                raise UsageError(f"the transformers format cannot express {name}={config[name]}: use another format")
 
 
 def check_model(model: nn.Module, config: Mapping[str, Any]) -> None:
@@ -98,7 +93,6 @@ def write_reference(
     """A Transformer, with its code. `header` is what every export's config has."""
     seq_len, ids = header["seq_len"], token_ids(tokenizer)
     write_tokenizer(folder, tokenizer, seq_len)
-    balance = [loss["weight"] for loss in keywords["losses"] if loss["name"] == "balance"]
     config = {
         **header,
         "model_type": "mhc",
@@ -107,7 +101,6 @@ def write_reference(
         "dtype": _dtype_name(weights["embedding.weight"].dtype),
         **naming.their_settings(keywords),
         **({"max_position_embeddings": seq_len} if seq_len else {}),
-        **({"router_aux_loss_coef": sum(balance)} if balance else {}),
         **ids,
         # `save_pretrained` keeps the config, but not the file in which we keep this.
         "mhc_tokenizer": tokenizer.record(),
@@ -116,10 +109,7 @@ def write_reference(
     write_json(folder / GENERATION_FILE, _explicit(tokenizer.declared.generation) | ids)
     write_safetensors(folder, naming.their_weights(weights), shard_bytes=shard_bytes)
 
-    (folder / "reference_mhc.py").write_text(inspect.getsource(reference), encoding="utf-8")
-    for name in SOURCES:
-        source = files(__package__).joinpath(name).read_text(encoding="utf-8")
-        (folder / name).write_text(source.replace("from mhc.reference ", "from .reference_mhc "), encoding="utf-8")
+    _write_code(folder)
     plain = keywords["connection"] == "residual"
     card = CARD.format(
         **keywords,
@@ -127,17 +117,35 @@ def write_reference(
             math.prod(w.shape) for name, w in weights.items() if not name.endswith(("router.bias", "table"))
         ),
         connections="a plain residual" if plain else f"{keywords['connection']}, {keywords['streams']} streams",
-        end_id=tokenizer.end_id,
+        separator=list(tokenizer.separator),
         length=f"{seq_len:,} tokens" if seq_len else "not recorded",
     )
     (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _write_code(folder: Path) -> None:
+    """The sources, with their imports from mhc replaced, so that they stand alone."""
+    defaults = pprint.pformat(naming.default_settings(), indent=4, sort_dicts=False)
+    replaced = {
+        "from mhc.reference ": "from .reference_mhc ",
+        f"from {naming.__name__} import default_settings\n\n": "",
+        "default_settings()": f"{{\n {defaults[1:-1]},\n}}",
+    }
+    (folder / "reference_mhc.py").write_text(inspect.getsource(reference), encoding="utf-8")
+    for name in SOURCES:
+        source = files(__package__).joinpath(name).read_text(encoding="utf-8")
+        for old, new in replaced.items():
+            source = source.replace(old, new)
+        (folder / name).write_text(source, encoding="utf-8")
 
 
 def write_pretrained(
     folder: Path, model: Any, weights: Mapping[str, Deferred], tokenizer: Tokenizer, shard_bytes: int | None
 ) -> None:
     """A model that came from transformers goes back as its own family."""
-    tied = model.all_tied_weights_keys
+    # What the config calls tied may have weights of its own, which transformers then loads and keeps apart.
+    held = model.state_dict(keep_vars=True)
+    tied = [name for name, source in model.all_tied_weights_keys.items() if held.get(name) is held.get(source)]
     values = {name: weight.read() for name, weight in weights.items() if name not in tied}
     dtype = max(weights.values(), key=lambda weight: weight.nbytes).dtype
     model.save_pretrained(folder, state_dict=values, max_shard_size=shard_bytes or SHARD_BYTES)

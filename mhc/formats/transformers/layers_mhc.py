@@ -126,7 +126,7 @@ class MhcRouter(nn.Module):
         groups = config.select.get("groups", 1), config.select.get("keep", 1)
         with no_autocast(x):
             x, weight = wide(x), wide(self.weight)
-            chosen, weights, _ = route(x, weight, self.get_buffer("bias"), *settings, *groups, expert_idx=chosen)
+            chosen, weights, _ = route(x, weight, self.get_buffer("bias"), *settings, *groups, chosen, self.hashed)
             return x @ weight.T, weights, chosen
 
 
@@ -171,6 +171,12 @@ class MhcMoE(nn.Module):
             share = int((kept >= 0).sum()) * config.capacity_factor / config.num_experts
             priority = weights.detach() if config.drop_by == "score" else None
             kept = drop_overflow(kept, config.num_experts, math.ceil(share * (1 - 1e-6)), priority)
+        special = config.swiglu_limit is not None or config.expert_quant != "none" or kept is not chosen
+        if special and not any(isinstance(module, MhcExperts) for module in self.experts.modules()):
+            raise ValueError(
+                "this model's experts were replaced, as vLLM does, by ones that know nothing of its swiglu_limit, "
+                "expert_quant or capacity_factor: run it with transformers"
+            )
         # Rounded out here, since a server may put its own experts in the place of ours.
         out = self.experts(rounded(tokens, config.quant), kept, weights)
         if self.shared_experts is not None:

@@ -15,6 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import can_return_tuple
+from transformers.utils.output_capturing import OutputRecorder
 
 from mhc.reference import SCORES, balance_loss, read
 
@@ -54,6 +55,14 @@ def eager_attention(
     return (weights @ v).transpose(1, 2), weights
 
 
+def table_size(config: MhcConfig, layer_idx: int) -> int | None:
+    """How many token ids a layer's table routes, if it has one."""
+    if layer_idx < config.dense_layers:
+        return None
+    hashed = layer_idx < config.dense_layers + config.hash_layers
+    return config.vocab_size if hashed else config.select.get("vocab_size")
+
+
 class MhcAttention(nn.Module):
     def __init__(self, config: MhcConfig, layer_idx: int) -> None:
         super().__init__()
@@ -91,9 +100,9 @@ class MhcDecoderLayer(GradientCheckpointingLayer):
         self.self_attn = MhcAttention(config, layer_idx)
         self.post_attention_layernorm = MhcRMSNorm(config.hidden_size)
         self.dense, self.plain = layer_idx < config.dense_layers, config.connection == "residual"
-        hashed = layer_idx < config.dense_layers + config.hash_layers
-        table_size = config.vocab_size if hashed else config.select.get("vocab_size")
-        self.mlp = MhcMLP(config, config.intermediate_size) if self.dense else MhcMoE(config, table_size)
+        self.mlp = (
+            MhcMLP(config, config.intermediate_size) if self.dense else MhcMoE(config, table_size(config, layer_idx))
+        )
         if not self.plain:
             self.attn_hc, self.ffn_hc = MhcConnection(config), MhcConnection(config)
 
@@ -128,6 +137,7 @@ class MhcPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _no_split_modules: ClassVar = ["MhcDecoderLayer"]
     _keep_in_fp32_modules_strict: ClassVar = ["attn_hc", "ffn_hc", "hc_head", "gate.bias"]
+    _can_record_outputs: ClassVar = {"router_logits": OutputRecorder(MhcRouter, index=0)}
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
 
     def _init_weights(self, module: Any) -> None:
@@ -138,6 +148,17 @@ class MhcPreTrainedModel(PreTrainedModel):
                 init.normal_(weight, std=self.config.initializer_range)
             for buffer in module.buffers():
                 init.zeros_(buffer)
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        """The tables of the layers that route by token id follow. New ids go to the experts of the first ids."""
+        embedding, config = super().resize_token_embeddings(*args, **kwargs), self.config
+        if config.select.get("vocab_size", config.vocab_size) < config.vocab_size:
+            config.select = config.select | {"vocab_size": config.vocab_size}
+        for index, layer in enumerate(self.base_model.layers):
+            if size := table_size(config, index):
+                table = layer.mlp.gate.table
+                layer.mlp.gate.table = table[torch.arange(size, device=table.device) % len(table)]
+        return embedding
 
 
 class MhcModel(MhcPreTrainedModel):
@@ -220,10 +241,11 @@ class MhcModel(MhcPreTrainedModel):
 
 class MhcForCausalLM(MhcPreTrainedModel, GenerationMixin):
     _tied_weights_keys: ClassVar = {"lm_head.weight": "model.embed_tokens.weight"}
+    shares_aux_loss = True  # Under gradient accumulation, its loss has this micro-batch's share of the balance loss.
 
     def __init__(self, config: MhcConfig) -> None:
         super().__init__(config)
-        self.model = MhcModel(config)
+        self.model, self.router_aux_loss_coef = MhcModel(config), config.router_aux_loss_coef
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
@@ -242,15 +264,21 @@ class MhcForCausalLM(MhcPreTrainedModel, GenerationMixin):
         **kwargs: Any,
     ) -> MoeCausalLMOutputWithPast:
         inputs = input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache, cache
-        out = self.model(*inputs, return_dict=True, **kwargs)
+        # In training the loss has the balance loss, as it had in mhc, unless the caller turns the routers' output off.
+        unasked = kwargs.get("output_router_logits") is None and not self.config.output_router_logits
+        balanced = {"output_router_logits": True} if unasked and self.training and labels is not None else {}
+        out = self.model(*inputs, return_dict=True, **kwargs | balanced)
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits, loss = self.lm_head(out.last_hidden_state[:, kept]), None
         if labels is not None:
             loss = self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
             if out.aux_loss is not None:
-                # Under gradient accumulation, the loss is this micro-batch's share of the step's.
-                total = kwargs.get("num_items_in_batch")
-                share = 1 if total is None else (labels[..., 1:] != -100).sum() / total
+                total, targets = kwargs.get("num_items_in_batch"), kwargs.get("shift_labels")
+                share = (
+                    1 if total is None else ((labels[..., 1:] if targets is None else targets) != -100).sum() / total
+                )
                 loss = loss + self.config.router_aux_loss_coef * share * out.aux_loss
         passed = {name: out.get(name) for name in (CACHE, "hidden_states", "attentions", "router_logits", "aux_loss")}
+        if balanced:
+            del passed["router_logits"]
         return MoeCausalLMOutputWithPast(loss=loss, logits=logits, **passed)

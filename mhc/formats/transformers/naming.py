@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mhc import fields, reference
+from mhc.errors import UsageError
 from mhc.formats.deferred import Deferred
+from mhc.models import Transformer
+from mhc.models.config import TransformerConfig
 
 RENAMED = {
     "dim": "hidden_size",
@@ -26,8 +30,16 @@ SAME = (
     *("swiglu_limit", "quant", "expert_quant", "score", "select", "renormalize", "routed_scale"),
     *("capacity_factor", "drop_by", "drop_in_eval"),
 )
-# The exported code reads none of these. They are kept for the way back.
-TRAINING_ONLY = ("recompute", "losses", "balancer", "experts")
+# These do not change the logits, so the exported code need not read them.
+TRAINING_ONLY = ("recompute", "losses", "balancer")
+# Of a keyword that names one of several things, those that the exported code has.
+CHOICES = {
+    "connection": ("residual", "mhc", "hc", "identity", "lite"),
+    "select": ("top-k", "groups", "hash"),
+    "score": tuple(reference.SCORES),
+    "drop_by": ("position", "score"),
+    **dict.fromkeys(("quant", "expert_quant"), ("none", "int8", "fp8")),
+}
 
 TOP = {"embedding.": "model.embed_tokens.", "norm.": "model.norm.", "reduce.": "model.hc_head.", "head.": "lm_head."}
 # The starts of names within a layer's two sublayers. The last of each is the connection's own tensors.
@@ -52,16 +64,37 @@ SUBLAYERS = (
 )
 
 
+def check_expressible(keywords: Mapping[str, Any]) -> None:
+    """Refuse a model that the exported code would not compute. Any keyword not listed here must have its default."""
+    defaults = fields.defaults_of(TransformerConfig)
+    for name, value in keywords.items():
+        if name in CHOICES:
+            known = (value.get("name") if isinstance(value, Mapping) else value) in CHOICES[name]
+        else:
+            known = name in (*RENAMED, *SAME, *TRAINING_ONLY) or (name in defaults and value == defaults[name])
+        if not known:
+            raise UsageError(f"the transformers format cannot express {name}={value}: export it as safetensors")
+
+
 def their_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """`mhc_keywords` holds all that the way back needs and the exported code does not read."""
     active_width = (keywords["top_k"] + keywords["shared_experts"]) * keywords["hidden_dim"]
     implied = {"kv_heads": keywords["heads"], "dense_hidden_dim": active_width}
     implied = {name: value for name, value in implied.items() if keywords[name] is None}
-    settings = {
-        RENAMED.get(name, name): value for name, value in {**keywords, **implied}.items() if name in {*RENAMED, *SAME}
+    read = {*RENAMED, *SAME}
+    return {
+        **{RENAMED.get(name, name): value for name, value in {**keywords, **implied}.items() if name in read},
+        "router_aux_loss_coef": float(
+            sum(loss["weight"] for loss in keywords["losses"] if loss.get("name") == "balance")
+        ),
+        "mhc_keywords": {name: value for name, value in keywords.items() if name not in read or name in implied},
     }
-    return settings | {
-        "mhc_keywords": {name: keywords[name] for name in keywords if name in (*TRAINING_ONLY, *implied)}
-    }
+
+
+def default_settings() -> dict[str, Any]:
+    """Those of the default Transformer. An export's configuration_mhc.py has them written out."""
+    with torch.device("meta"):
+        return their_settings(Transformer().config)
 
 
 def our_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
