@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from mhc.errors import UsageError
 from mhc.models.attention import KVCache
 from mhc.models.packing import check_documents, checked_mask, document_starts
-from mhc.models.transformer import Transformer
 from mhc.ops import checks
 
 
@@ -97,7 +96,7 @@ class _Rows:
 
 def _extender(model: nn.Module) -> Callable[[Any, _Rows, int], None]:
     """The function that adds up to `steps` tokens to the rows, from an empty cache."""
-    if getattr(model, "takes_kv_cache", False) or isinstance(model, Transformer):
+    if getattr(model, "takes_kv_cache", False):
         return _extend_cached
     transformers = sys.modules.get("transformers")
     return _extend_stock if transformers and isinstance(model, transformers.GenerationMixin) else _extend_uncached

@@ -21,6 +21,7 @@ from mhc.formats.safetensors import SHARD_BYTES, write_safetensors
 from mhc.formats.transformers import naming
 from mhc.formats.transformers.tokenizer import token_ids, write_stock_tokenizer, write_tokenizer
 from mhc.models import Transformer
+from mhc.models.residual import is_plain
 from mhc.nn import Router
 from mhc.nn.parts import targets
 
@@ -110,7 +111,7 @@ def write_reference(
     write_safetensors(folder, naming.their_weights(weights), shard_bytes=shard_bytes)
 
     _write_code(folder)
-    plain = keywords["connection"] == "residual"
+    plain = is_plain(keywords["connection"])
     card = CARD.format(
         **keywords,
         parameters=sum(
