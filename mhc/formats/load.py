@@ -127,6 +127,6 @@ def _reader(checkpoint: Checkpoint) -> Callable[[], dict[str, Tensor]]:
 def explained(source: Path, remedy: str) -> Iterator[None]:
     try:
         yield
-    except (TypeError, RuntimeError) as error:  # An unknown keyword; a missing or misshapen tensor.
+    except (TypeError, RuntimeError, UsageError) as error:  # An unknown keyword; a missing or misshapen tensor.
         reason = " ".join(str(error).split())[:300]
         raise UsageError(f"the config and the weights in {source} do not make a model ({reason}): {remedy}") from error

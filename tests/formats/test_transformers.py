@@ -209,13 +209,13 @@ def router_gradient(folder, kind, weight):
 
 @pytest.mark.parametrize("kind", ["Trainer", "Trainer, callback", "own loss, callback", "SFT", "SFT, callback"])
 def test_the_balance_loss_reaches_the_routers_once_under_any_trainer(tmp_path, kind):
-    ours = exported(
-        tmp_path, losses=[{"name": "balance", "scope": "micro-batch", "weight": 1.0}], balancer=None
-    ).train()
+    ours = scrambled(score="sigmoid", losses=[{"name": "balance", "scope": "micro-batch", "weight": 1.0}]).train()
+    if "SFT" in kind:  # It computes Mixtral's loss from the routers' logits: with no bias, and each of 2 slots in full.
+        ours.sublayers[1].branch.moe.router.bias.zero_()
+    export_model(ours, BYTES, tmp_path, format="transformers")
     for row in IDS:
         ours(row[None])
         (mhc.aux_loss(ours) / 2).backward()
-    # SFTTrainer computes Mixtral's loss from the routers' logits, which counts each of a token's two slots in full.
     want = ours.sublayers[1].branch.moe.router.weight.grad * (2 if "SFT" in kind else 1)
     assert_near(router_gradient(tmp_path, kind, 1.0) - router_gradient(tmp_path, kind, 0.0), want, 1e-3)
 

@@ -1,4 +1,8 @@
-"""Both directions against TVM itself. It is 300 MB and in no extra: see docs/export.md."""
+"""Both directions against TVM itself. It is 300 MB and in no extra:
+
+pip install --no-deps --target /tmp/tvm apache-tvm apache-tvm-ffi
+PYTHONPATH=/tmp/tvm pytest -m slow tests/formats/test_tvm.py
+"""
 
 import json
 

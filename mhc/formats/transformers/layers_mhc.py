@@ -126,7 +126,7 @@ class MhcRouter(nn.Module):
         groups = config.select.get("groups", 1), config.select.get("keep", 1)
         with no_autocast(x):
             x, weight = wide(x), wide(self.weight)
-            chosen, weights, _ = route(x, weight, self.get_buffer("bias"), *settings, *groups, expert_idx=chosen)
+            chosen, weights, _ = route(x, weight, self.get_buffer("bias"), *settings, *groups, chosen, self.hashed)
             return x @ weight.T, weights, chosen
 
 

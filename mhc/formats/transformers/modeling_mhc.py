@@ -223,7 +223,7 @@ class MhcModel(MhcPreTrainedModel):
             last_hidden_state=x,
             hidden_states=(*states[:-1], x) if wanted[0] else None,
             attentions=tuple(attentions) or None,
-            router_logits=tuple(logits for logits, _ in routings) or None,
+            router_logits=tuple(self.log_scores(logits) for logits, _ in routings) or None,
             aux_loss=self.balance_loss(routings, real) if routings else None,
             **{CACHE: cache},
         )
@@ -232,6 +232,10 @@ class MhcModel(MhcPreTrainedModel):
         if self.hc_head is not None:
             return self.hc_head(x)
         return x if x.ndim == 3 else (wide(x).mean(-2) if pre is None else read(wide(x), pre)).to(x.dtype)
+
+    def log_scores(self, logits: Tensor) -> Tensor:
+        """Trainers such as TRL's take the softmax of `router_logits` for the router's probabilities."""
+        return logits if self.config.score == "softmax" else SCORES[self.config.score](logits).clamp(min=1e-20).log()
 
     def balance_loss(self, routings: list[Any], mask: Tensor | None) -> Any:
         """The sum of the layers' balance losses, over the real tokens of the batch."""
