@@ -59,10 +59,13 @@ class Objective:
         discard_balance(self._routers)
 
     def check(self, ids: Tensor, vocab_size: int, mask_documents: bool) -> None:
-        """Try the model on `ids` [1, length], and refuse it unless a next-token loss of its logits means something."""
+        """Try the model on `ids` [1, length], and refuse it unless a next-token loss of its logits means something.
+
+        The model is on the CPU, and visits the device of `ids`.
+        """
         if mask_documents:
             self.check_documents()
-        with _probing(self.model):
+        with _probing(self.model, ids.device):
             with torch.no_grad():
                 logits = self.logits(ids, torch.zeros_like(ids) if mask_documents else None)
             if not isinstance(logits, Tensor) or logits.shape[:-1] != ids.shape or logits.shape[-1] < vocab_size:
@@ -117,8 +120,11 @@ class Objective:
             tolerance = 0.1 if sizes else tolerance
         with torch.no_grad():
             other = torch.cat([ids[:, :cut], (ids[:, cut:] + 1) % vocab_size], 1)
-            change = (self.logits(other, documents) - logits)[0].nan_to_num(0, 0, 0).norm(dim=-1)
-        return bool(change[:cut].max() > tolerance * change.max())
+            noise, change = (
+                (self.logits(row, documents) - logits)[0].nan_to_num(0, 0, 0).norm(dim=-1) for row in (ids, other)
+            )
+        # The logits of a model that samples, or remembers its last call, prove nothing.
+        return bool(change[:cut].max() > tolerance * change.max() >= noise.max())
 
 
 def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -130,9 +136,10 @@ def widened(values: Tensor) -> Tensor:
 
 
 @contextmanager
-def _probing(model: nn.Module) -> Iterator[None]:
+def _probing(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Eval mode, with noise in the weights that start at zero, which would hide a leak until they are trained."""
     modes = {module: module.training for module in model.modules()}
+    model.to(device)
     zeros = {weight: weight.data for weight in model.parameters() if weight.requires_grad and not weight.any()}
     model.eval()
     try:
@@ -145,6 +152,7 @@ def _probing(model: nn.Module) -> Iterator[None]:
             weight.data = values
         for module, training in modes.items():
             module.training = training
+        model.cpu()
 
 
 @contextmanager

@@ -31,8 +31,12 @@ class ReferenceObjective(Objective):
         return widened(mean) * batch.target_count()
 
     def check(self, ids: Tensor, vocab_size: int, mask_documents: bool) -> None:
-        if targets(self.model.config) and not next(self.model.parameters()).is_meta:  # Our own parts are causal.
-            super().check(ids, vocab_size, mask_documents)
+        if not targets(self.model.config):  # Our own parts are causal.
+            return
+        model = self.model
+        if next(model.parameters()).is_meta:  # It may be too large for one rank, so one dense layer stands for it.
+            model = Transformer(**model.config | {"layers": 1, "dense_layers": 1, "hash_layers": 0})
+        Objective(model).check(ids, vocab_size, mask_documents)
 
 
 class ReferenceAdapter(Adapter):

@@ -208,9 +208,7 @@ class LanguageModel(LightningModule):
             raise
         except (RuntimeError, ValueError, AssertionError):
             device = hardware.local_devices[int(os.environ["LOCAL_RANK"]) if hardware.world_size > 1 else 0]
-            self.model.to(device)
             check(self.config.data.seq_len, device)
-            self.model.cpu()
 
     def _set_learning_rates(self) -> None:
         """For the next step, as a scheduler would, so that a callback sees them at its start."""

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from mhc.parallel import Pipeline
+from mhc.parallel.gradients import local_part
 from mhc.training import ranks
-from mhc.training.checkpoint.state import local_part
 
 
 def find_culprit(model: nn.Module, forward_and_backward: Callable[[], object]) -> str:

@@ -115,19 +115,6 @@ class During(Callback):
             self.action(module)
 
 
-class Gradients(Callback):
-    """Keeps the latest step's gradients, from before they are clipped."""
-
-    def on_after_backward(self, trainer, module):
-        self.last = {name: weight.grad.clone() for name, weight in module.model.named_parameters()}
-
-
-def masked(batch):
-    """A batch of 8 x 8 with 0, 3, 16 and 13 targets in its pairs of rows."""
-    kept = torch.tensor([0, 0, 1, 2, 8, 8, 8, 5])[:, None]
-    return batch._replace(targets=batch.targets.masked_fill(torch.arange(8) >= kept, -100))
-
-
 def terminate(module):
     os.kill(os.getpid(), signal.SIGTERM)
 

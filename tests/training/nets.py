@@ -68,6 +68,25 @@ class MeanOfTargets(Net):
         return (each * real).sum() / real.sum()
 
 
+class Noisy(Net):
+    def forward(self, ids):
+        return F.dropout(super().forward(ids), 0.5)
+
+
+class Mirror(mhc.HyperConnection):
+    """Each token's coefficients are those of the token opposite."""
+
+    def coefficients(self, x):
+        return super().coefficients(x.flip(1))
+
+
+class Masking(Callback):
+    """Leaves each row from 0 to 8 targets, by its first id, so that any layout masks the same."""
+
+    def on_train_batch_start(self, trainer, module, batch, _):
+        batch.targets.masked_fill_(torch.arange(8) >= batch.inputs[:, :1] % 9, -100)
+
+
 class Gated(Net):
     def __init__(self, vocab_size, token=None):
         super().__init__(vocab_size)

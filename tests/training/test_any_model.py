@@ -210,6 +210,29 @@ def test_a_causal_model_of_one_fixed_length_passes_the_check_with_its_weights_un
     assert not tensors(tmp_path / "run")["gate"].any()
 
 
+def test_a_model_that_samples_is_not_taken_for_one_that_sees_the_future(tmp_path):
+    assert job(tmp_path / "run", words=custom("Noisy"), trainer__max_steps=1)["step"] == 1
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_user_s_part_of_the_reference_model_may_not_see_the_future(device):
+    connection = {"_target_": "tests.training.nets.Mirror"}
+    adapter = adapters.describe({"dim": 16, "heads": 2, "hidden_dim": 8, "connection": connection}, 257)
+    with torch.device(device):
+        model = adapter.build(seed=0)
+    with pytest.raises(UsageError, match="sees the tokens"):
+        adapter.objective(model).check(IDS[None, :8], 257, mask_documents=False)
+
+
+def test_init_from_a_pretrained_run_needs_neither_its_source_nor_its_settings(tmp_path):
+    tiny("llama").save_pretrained(tmp_path / "source")
+    first = job(tmp_path / "first", words=pretrained(tmp_path / "source", "model.connections.kind=mhc"))
+    shutil.rmtree(tmp_path / "source")
+    words = [word for word in jobs.arguments(tmp_path / "next", "optim.lr=0") if not word.startswith("model.")]
+    assert cli.main(["train", *words, f"init_from={tmp_path / 'first'}"]) == 0
+    assert jobs.summary(tmp_path / "next")["val_loss"] == first["val_loss"]
+
+
 def test_a_head_of_its_own_survives_a_config_that_says_tied(tmp_path):
     run, source = tmp_path / "run", tmp_path / "source"
     tiny("llama", tie_word_embeddings=False, initializer_range=0.5).save_pretrained(source)

@@ -6,6 +6,7 @@ import resource
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch import Callback
 from omegaconf import OmegaConf
 
 import mhc
@@ -15,12 +16,29 @@ from mhc.errors import UsageError
 from mhc.models import Transformer
 from mhc.training import oom
 from mhc.training.cli.app import main
-from mhc.training.module import LanguageModel
 from tests.training import jobs, nets
 from tests.training.jobs import column, job, rows, tensors
 
 IDS = torch.tensor(list(jobs.TEXT.encode()))
 HELD_OUT = round(len(IDS) * 0.006)
+KEPT = [0, 0, 1, 2, 8, 8, 8, 5]
+
+
+class Keeping(Callback):
+    """Leaves each row of a training batch only so many targets."""
+
+    def __init__(self, counts):
+        self.counts = torch.tensor(counts)[:, None]
+
+    def on_train_batch_start(self, trainer, module, batch, _):
+        batch.targets.masked_fill_(torch.arange(8) >= self.counts, -100)
+
+
+class Gradients(Callback):
+    """Keeps the latest step's gradients, from before they are clipped."""
+
+    def on_after_backward(self, trainer, module):
+        self.last = {name: weight.grad.clone() for name, weight in module.model.named_parameters()}
 
 
 def test_a_run_learns_and_leaves_its_folder(tmp_path, capsys):
@@ -87,17 +105,25 @@ def test_training_equals_a_plain_pytorch_loop(tmp_path, changes):
 
 @pytest.mark.parametrize("micro_batch_size", [None, 2])
 @pytest.mark.parametrize("net", [None, "Net", "MeanOfTargets"])
-def test_the_loss_is_the_mean_over_the_step_s_targets(tmp_path, monkeypatch, net, micro_batch_size):
-    monkeypatch.setattr(LanguageModel, "on_before_batch_transfer", lambda self, batch, _: jobs.masked(batch))
+def test_the_loss_is_the_mean_over_the_step_s_targets(tmp_path, net, micro_batch_size):
     run, shape = tmp_path / "run", {"model__quant": "none"} if net is None else {}
     words = () if net is None else ("model=custom", f"model._target_=tests.training.nets.{net}")
-    gradients = jobs.Gradients()
-    job(run, gradients, words=words, trainer__max_steps=1, data__micro_batch_size=micro_batch_size, **shape)
+    gradients = Gradients()
+    job(
+        run,
+        Keeping(KEPT),
+        gradients,
+        words=words,
+        trainer__max_steps=1,
+        data__micro_batch_size=micro_batch_size,
+        **shape,
+    )
 
     torch.manual_seed(0)
     sizes = {"dim": 16, "layers": 2, "heads": 2, "num_experts": 4, "hidden_dim": 16, "sinkhorn_iters": 4}
     model = nets.Net(257) if net else Transformer(**sizes, quant="none")
-    batch = jobs.masked(Batch(*data.training_batch(IDS[:-HELD_OUT].numpy(), seed=0, step=0, batch_size=8, seq_len=8)))
+    batch = Batch(*data.training_batch(IDS[:-HELD_OUT].numpy(), seed=0, step=0, batch_size=8, seq_len=8))
+    Keeping(KEPT).on_train_batch_start(None, None, batch, 0)
     assert [int(part.target_count()) for part in batch.split(2)] == [0, 3, 16, 13]
     loss = F.cross_entropy(model(batch.inputs).flatten(0, 1), batch.targets.flatten())
     (loss + mhc.aux_loss(model)).backward()
@@ -108,14 +134,23 @@ def test_the_loss_is_the_mean_over_the_step_s_targets(tmp_path, monkeypatch, net
 
 
 @pytest.mark.parametrize("words", [(), ("model=custom", "model._target_=tests.training.nets.MeanOfTargets")])
-def test_a_step_with_no_target_is_finite(tmp_path, monkeypatch, words):
-    def emptied(self, batch, _):
-        return batch._replace(targets=torch.full_like(batch.targets, -100)) if self.training else batch
-
-    monkeypatch.setattr(LanguageModel, "on_before_batch_transfer", emptied)
-    summary = job(tmp_path / "run", words=words, trainer__max_steps=1)
+def test_a_step_with_no_target_is_finite(tmp_path, words):
+    summary = job(tmp_path / "run", Keeping([0] * 8), words=words, trainer__max_steps=1)
     assert (column(tmp_path / "run", "loss"), summary["tokens"]) == ([0], 0)
     assert math.isfinite(column(tmp_path / "run", "grad_norm")[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{"parallel__experts": 2}, {"parallel__stages": 2}])
+def test_ranks_with_unequal_targets_train_as_one_process(tmp_path, layout):
+    changes = {"words": ("+callbacks.mask._target_=tests.training.nets.Masking",), "model__quant": "none"}
+    changes |= {"trainer__max_steps": 3, "optim__eps": 1e-3}
+    job(tmp_path / "one", **changes)
+    job(tmp_path / "two", trainer__devices=2, data__micro_batch_size=2, **layout, **changes)
+    assert column(tmp_path / "two", "tokens") == column(tmp_path / "one", "tokens") != [64, 128, 192]
+    for name in ("loss", "grad_norm"):
+        assert column(tmp_path / "two", name) == pytest.approx(column(tmp_path / "one", name), rel=1e-4)
+    torch.testing.assert_close(tensors(tmp_path / "two"), tensors(tmp_path / "one"), rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize("cap", ["ulimit", "cgroup v1", "cgroup v2"])
