@@ -1,6 +1,6 @@
 """The reference model. Its `model_config` is the keywords of `Transformer`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from mhc.models import Transformer
 from mhc.models.config import TransformerConfig
 from mhc.models.residual import is_plain
 from mhc.nn.parts import check_recordable, targets
+from mhc.parallel.init import build_seeded
 
 # A layer takes time and memory to build even on the meta device, so a slip of a few digits must be caught first.
 MOST_LAYERS = 2048
@@ -73,6 +74,11 @@ class ReferenceAdapter(Adapter):
 
     def construct(self) -> nn.Module:
         return Transformer(**self.keywords)
+
+    def build(self, seed: int, stored: Callable[[], Weights] | None = None) -> nn.Module:
+        """With the weights that `parallel.initialize` gives a sharded model."""
+        with in_the_config():
+            return build_seeded(self.construct, seed)
 
     def _construct_for(self, weights: Weights) -> nn.Module:
         with torch.device("meta" if self.exports_from_meta else "cpu"):

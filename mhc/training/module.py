@@ -4,14 +4,12 @@ import hashlib
 import math
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.optim import Optimizer
 
 from mhc.adapters import Adapter
@@ -21,6 +19,7 @@ from mhc.data.batches import Batch
 from mhc.errors import UsageError
 from mhc.formats.checkpoint import FORMAT_VERSION, Checkpoint
 from mhc.parallel import gradients
+from mhc.parallel.fsdp import register_forward_method
 from mhc.training import private, ranks
 from mhc.training.averaging import Averaging, as_trained
 from mhc.training.checkpoint.state import Sections, gathered
@@ -96,8 +95,8 @@ class LanguageModel(LightningModule):
         config, adapter, self.val_shares = self.config, self.adapter, data.val_shares
         self.layout = check_layout(config, 0, hardware.world_size)
         data.shard = (ranks.rank() % self.layout.data_ranks, self.layout.data_ranks)
-        with torch.device("meta") if hardware.world_size > 1 and adapter.has_stages else nullcontext():
-            self.model = adapter.build(config.seed, stored)
+        on_meta = adapter.build_meta() if hardware.world_size > 1 and adapter.has_stages else None
+        self.model = adapter.build(config.seed, stored) if on_meta is None else on_meta
         self.objective = adapter.objective(self.model)
         self._try_model(data.vocab_size, hardware)
         blocks = adapter.blocks(self.model)
@@ -110,7 +109,7 @@ class LanguageModel(LightningModule):
             self.model = distribute(self.model, self.adapter, config, self.device, precision, fresh)
             self.objective.model = self.model
             if self.objective.own_loss:
-                register_fsdp_forward_method(self.model, "loss")
+                register_forward_method(self.model, "loss")
         size = self.layout.micro_batch_size(config.data.batch_size, config.data.micro_batch_size)
         passes = PipelinePasses if self.layout.stages > 1 else Passes
         self.passes = passes(self.objective, size, world_size, self.manual_backward)

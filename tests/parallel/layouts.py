@@ -14,8 +14,9 @@ from torch.distributed.device_mesh import init_device_mesh
 import mhc
 from mhc import parallel
 from mhc.ops.moe import deferred
+from mhc.parallel.blocks import find_blocks
 from mhc.parallel.gradients import local_part
-from mhc.training.blocks import wrap_blocks
+from mhc.training.distribution import wrap_blocks
 from mhc.training.muon import Muon
 from mhc.training.optim import hidden_matrices
 from tests.parallel import jobs
@@ -54,7 +55,7 @@ class Case:
             return parallel.build_seeded(partial(build, **self.options), seed=0)
         with torch.device("meta"):
             model = build(**self.options)
-        wrap_blocks(model, compile=False, checkpoint_blocks=self.checkpointed)
+        wrap_blocks(model, find_blocks(model), compile=False, checkpoint_blocks=self.checkpointed)
         shared = {"experts": self.experts, "shard": self.shard, "gather_dtype": self.gather_dtype}
         shared["exchange_chunks"] = self.chunks
         if self.stages > 1:

@@ -19,6 +19,7 @@ from mhc.integrations.transformers import upcycle_model
 from mhc.models import Transformer
 from mhc.training.optim import hidden_matrices
 from mhc.training.ranks import Interrupted
+from tests.integrations import survey
 from tests.training import jobs, nets
 from tests.training.jobs import During, column, job, tensors, terminate
 
@@ -218,8 +219,7 @@ def test_a_model_that_samples_is_not_taken_for_one_that_sees_the_future(tmp_path
 def test_a_user_s_part_of_the_reference_model_may_not_see_the_future(device):
     connection = {"_target_": "tests.training.nets.Mirror"}
     adapter = adapters.describe({"dim": 16, "heads": 2, "hidden_dim": 8, "connection": connection}, 257)
-    with torch.device(device):
-        model = adapter.build(seed=0)
+    model = adapter.build(seed=0) if device == "cpu" else adapter.build_meta()
     with pytest.raises(UsageError, match="sees the tokens"):
         adapter.objective(model).check(IDS[None, :8], 257, mask_documents=False)
 
@@ -231,6 +231,16 @@ def test_init_from_a_pretrained_run_needs_neither_its_source_nor_its_settings(tm
     words = [word for word in jobs.arguments(tmp_path / "next", "optim.lr=0") if not word.startswith("model.")]
     assert cli.main(["train", *words, f"init_from={tmp_path / 'first'}"]) == 0
     assert jobs.summary(tmp_path / "next")["val_loss"] == first["val_loss"]
+
+
+@pytest.mark.parametrize("family", survey.cases("gptj", "gemma2"))
+def test_a_stored_model_of_any_family_loads_with_its_logits(family):
+    model, ids = survey.model(family), survey.tokens()
+    model_config = {"pretrained": model.config.to_dict(), "upcycle": None, "connections": None}
+    loaded = adapters.from_model_config(model_config).load(model.state_dict())
+    with torch.no_grad():
+        assert torch.equal(loaded(ids, use_cache=False).logits, model(ids, use_cache=False).logits)
+    assert len(list(loaded.parameters())) == len(list(model.parameters()))
 
 
 def test_a_head_of_its_own_survives_a_config_that_says_tied(tmp_path):

@@ -14,6 +14,7 @@ from mhc import data
 from mhc.data.batches import Batch
 from mhc.errors import UsageError
 from mhc.models import Transformer
+from mhc.parallel import build_seeded
 from mhc.training import oom
 from mhc.training.cli.app import main
 from tests.training import jobs, nets
@@ -39,6 +40,11 @@ class Gradients(Callback):
 
     def on_after_backward(self, trainer, module):
         self.last = {name: weight.grad.clone() for name, weight in module.model.named_parameters()}
+
+
+def tiny_transformer(seed):
+    sizes = {"dim": 16, "layers": 2, "heads": 2, "num_experts": 4, "hidden_dim": 16, "sinkhorn_iters": 4}
+    return build_seeded(lambda: Transformer(**sizes, quant="none"), seed)
 
 
 def test_a_run_learns_and_leaves_its_folder(tmp_path, capsys):
@@ -80,8 +86,7 @@ def test_training_equals_a_plain_pytorch_loop(tmp_path, changes):
     fixed = {"model__quant": "none", "optim__eps": 1e-4, "trainer__gradient_clip_val": 0.3, "seed": 3}
     job(run, trainer__max_steps=4, optim__schedule="linear", **fixed, **changes)
 
-    torch.manual_seed(3)
-    model = Transformer(dim=16, layers=2, heads=2, num_experts=4, hidden_dim=16, quant="none", sinkhorn_iters=4)
+    model = tiny_transformer(seed=3)
     optimizer = torch.optim.AdamW(mhc.param_groups(model, 0.1), betas=(0.9, 0.95), eps=1e-4)
     losses, norms, rates = [], [], [1.5e-3, 3e-3, 3e-3, 1.65e-3]
     for step, rate in enumerate(rates):
@@ -120,8 +125,7 @@ def test_the_loss_is_the_mean_over_the_step_s_targets(tmp_path, net, micro_batch
     )
 
     torch.manual_seed(0)
-    sizes = {"dim": 16, "layers": 2, "heads": 2, "num_experts": 4, "hidden_dim": 16, "sinkhorn_iters": 4}
-    model = nets.Net(257) if net else Transformer(**sizes, quant="none")
+    model = nets.Net(257) if net else tiny_transformer(seed=0)
     batch = Batch(*data.training_batch(IDS[:-HELD_OUT].numpy(), seed=0, step=0, batch_size=8, seq_len=8))
     Keeping(KEPT).on_train_batch_start(None, None, batch, 0)
     assert [int(part.target_count()) for part in batch.split(2)] == [0, 3, 16, 13]
