@@ -80,20 +80,20 @@ def write(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
     return res.mT @ x + post[..., None] * y[..., None, :]
 
 
-def connection(x: Tensor, branch: Callable[[Tensor], Tensor], *parameters: Any, **settings: Any) -> Tensor:
+def connection(x: Tensor, branch: Callable[[Tensor], Tensor], *parameters: Any, **options: Any) -> Tensor:
     """`mhc.HyperConnection`. The further arguments are those of `coefficients`."""
-    pre, post, res = coefficients(x, *parameters, **settings)
+    pre, post, res = coefficients(x, *parameters, **options)
     return write(x, branch(read(x, pre)), post, res)
 
 
 def single_pass_connection(
-    x: Tensor, last_pre: Tensor | None, branch: Callable[[Tensor], Tensor], *parameters: Any, **settings: Any
+    x: Tensor, last_pre: Tensor | None, branch: Callable[[Tensor], Tensor], *parameters: Any, **options: Any
 ) -> tuple[Tensor, Tensor]:
     """One connection of `mhc.SinglePassSequential`: the new streams, and the pre that the next one reads with.
 
     The first is given None, and reads stream 0. After the last, the output is `read(x, pre)`.
     """
-    pre, post, res = coefficients(x, *parameters, **settings)
+    pre, post, res = coefficients(x, *parameters, **options)
     return write(x, branch(x[..., 0, :] if last_pre is None else read(x, last_pre)), post, res), pre
 
 
@@ -180,8 +180,8 @@ def rounded(x: Tensor, quant: str) -> Tensor:
     values, largest = x.detach().float(), {"int8": 127, "fp8": 448}[quant]
     scales = values.abs().amax(-1, keepdim=True) / largest
     ratio = (values / scales.masked_fill(scales == 0, 1)).clamp(-largest, largest)
-    codes = ratio.round() if quant == "int8" else ratio.to(torch.float8_e4m3fn).float()
-    return (codes * scales).to(x.dtype) + (x - x.detach())
+    quantised = ratio.round() if quant == "int8" else ratio.to(torch.float8_e4m3fn).float()
+    return (quantised * scales).to(x.dtype) + (x - x.detach())
 
 
 class QuantizedLinear(torch.autograd.Function):

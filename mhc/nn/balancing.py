@@ -19,8 +19,9 @@ from mhc.ops import checks
 class BalanceLoss:
     """`E * sum_e f[e] * P[e]`, which is 1 when even: f is each expert's share of slots, P its mean probability.
 
-    scope: "sequence" averages the losses of the sequences, and so does not depend on how a batch is split;
-    "micro-batch" pools the tokens of a forward; "global" takes f from all ranks and the step so far.
+    scope: "sequence" averages the losses of the sequences (the input's last axis but one), and so does not depend on
+        how a batch is split; "micro-batch" pools the tokens of a forward; "global" takes f from all ranks and the
+        step so far, so every rank must call `aux_loss`.
     """
 
     name: ClassVar[str] = "balance"

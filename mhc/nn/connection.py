@@ -49,9 +49,14 @@ class HyperConnection(Connection):
         res    = sinkhorn(scale[2] * z_res + bias_res)
         out[j] = sum_i res[i, j] * x[i] + post[j] * branch(sum_i pre[i] * x[i])
 
+    `sinkhorn` is `mhc.reference.sinkhorn`, with the gradient of its finite steps. The mHC paper's H_res
+    (arXiv 2512.24880) is res transposed. The state is `weight` [2n + m, n*dim], `bias` [2n + m] and `scale`, with
+    n rows for pre, n for post and m for res: n*n row by row, or 0 in "identity", or n! in "lite".
+
     That is kind "mhc". In "hc" all three are just `scale * z + bias`; in "identity" res is I; in "lite" it
-    is a softmax-weighted sum of the permutation matrices. Every kind starts as a plain residual.
-    Give consecutive connections consecutive `layer_index`es, so that they start by reading different streams.
+    is a softmax-weighted sum of the permutation matrices, in lexicographic order (arXiv 2601.05732).
+    Every kind starts as a plain residual, with a pre that sums to 1 and has 0.7 on stream `layer_index mod n`. So
+    give consecutive connections consecutive `layer_index`es, and they start by reading different streams.
     A subclass may override `coefficients`; the read then runs in plain PyTorch, and the write stays fused.
     """
 
@@ -131,7 +136,10 @@ class HyperConnection(Connection):
         return x
 
     def read(self, x: Tensor) -> tuple[Tensor, ReadState]:
-        """The branch's input, and a state for `write`, which you may edit or differentiate like any tensors."""
+        """The branch's input, and a state for `write`, which you may edit or differentiate like any tensors.
+
+        That freedom makes backward slower than `forward`'s.
+        """
         if self._overrides("coefficients"):
             pre, state = self._own_read(x)
             return weigh_streams(x, pre), state

@@ -78,8 +78,8 @@ def sorted_rows(rows: Rows, num_experts: int, quant: str) -> ops.Dispatched:
     """One dequantised row for each slot, sorted by expert, with a straight-through gradient."""
     x = rows.x.to(product_dtype(rows.x))
     if rows.received is not None:
-        _, codes, scales = rows.received
-        x, quant = x if codes is None or scales is None else x + widen(codes, scales, x.dtype), "none"
+        _, values, scales = rows.received
+        x, quant = x if values is None or scales is None else x + widen(values, scales, x.dtype), "none"
     return ops.dispatch(x, rows.expert_idx, num_experts, quant=quant, dequantize=True, check_ids=False)
 
 

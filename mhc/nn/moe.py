@@ -22,6 +22,7 @@ class MoE(nn.Module):
 
     quant: "int8" or "fp8" rounds the tokens that go to the routed experts, with a straight-through gradient.
     expert_quant: "int8" or "fp8" runs those experts' matmuls, but for the weights' gradients, on such operands.
+        The routing weight is part of the second matmul's input. With an equal `quant`, tokens are rounded once.
     shared_experts: this many more experts take every token, unquantised.
     swiglu_limit: caps the gate, and clamps `up`, in every expert.
     experts: a module of your own, with `forward(rows [R, dim], counts [E]) -> [R, dim]` on rows sorted by expert,
@@ -29,6 +30,8 @@ class MoE(nn.Module):
         `dim`, `hidden_dim` and `num_experts`.
     Any other keyword, like `score` and `capacity_factor`, is the `Router`'s.
 
+    The state is `router.weight` [E, dim], `router.bias` [E], `experts.gate_up` [E, 2*hidden_dim, dim] with the gate
+    first, `experts.down` [E, dim, hidden_dim], and `shared.gate_up` and `shared.down` if there are shared experts.
     While training, add `mhc.aux_loss(model)` to the loss, and call `mhc.update_balance(model)` after each step.
     """
 

@@ -118,6 +118,14 @@ def test_it_follows_fp16s_loss_scale(train, loss):
     assert_near(got, balance_gradient(upcycled(1.0), batches, [1 / 4] * 4), 1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [None, ignoring_the_models_loss])
+def test_it_counts_once_in_a_compiled_model(train, loss):
+    torch.compiler.reset()
+    got, batches = gradient_added(partial(train, loss=loss, torch_compile_backend="aot_eager"))
+    assert_near(got, balance_gradient(upcycled(1.0), batches, [1 / 4] * 4), 1e-3)
+
+
 def test_a_stream_that_ends_within_a_step_gives_weights_that_sum_to_1(train):
     got, batches = gradient_added(partial(train, loss=from_logits, accumulation=5, data=Stream()))
     assert_near(got, balance_gradient(upcycled(1.0), batches, [0.2, 0.2, 0.2, 0.4]), 1e-3)

@@ -1,11 +1,8 @@
 """A user's parts, as docs/extending.md writes them: they compute, are watched, and are saved or refused."""
 
-import importlib
 import re
 import shlex
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,19 +16,13 @@ from mhc.formats.export import export_model
 from mhc.models import Transformer
 from mhc.nn import parts
 from tests.compare import assert_near, forward_backward
-
-GUIDE = (Path(__file__).parents[2] / "docs/extending.md").read_text(encoding="utf-8")
+from tests.models import guide
 
 
 @pytest.fixture(scope="module")
 def ideas(tmp_path_factory):
-    """The guide's code, run as a user's module."""
-    folder = tmp_path_factory.mktemp("ideas")
-    (folder / "ideas.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(folder)
-        yield importlib.import_module("ideas")
-    del sys.modules["ideas"]
+    with guide.as_module(tmp_path_factory.mktemp("ideas")) as module:
+        yield module
 
 
 @pytest.mark.parametrize("quant", ["none", "int8"])
@@ -130,7 +121,7 @@ def test_the_guides_command_trains_and_its_run_generates(ideas, tmp_path, capsys
     small = (
         "model.dim=16 model.heads=2 model.layers=1 data.seq_len=8 data.batch_size=2 trainer.max_steps=2 sample.tokens=0"
     )
-    (command,) = re.findall(r"^mhc (train .*)", GUIDE, re.MULTILINE)
+    *_, command = re.findall(r"^mhc (train .*)", guide.TEXT, re.MULTILINE)
     assert (
         cli.main([*shlex.split(command), *small.split(), f"data.path={tmp_path}/text.txt", f"run_dir={tmp_path}/run"])
         == 0
