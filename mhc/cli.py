@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from mhc.backends import UnavailableError
+from mhc.config import redact
 from mhc.errors import MissingExtraError, UsageError, plain_warnings
 
 Handler = Callable[[argparse.Namespace], int | None]
@@ -18,6 +19,14 @@ AddCommand = Callable[[str, str, Handler], argparse.ArgumentParser]
 def add_saved_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or an export")
     parser.add_argument("--trust-code", action="store_true", help="import the classes that RUN names")
+
+
+def add_special_tokens(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    meaning = "a special token spelt out in the text is text, or with parse that token; auto refuses an unclear corpus"
+    shown = default or "the run's"
+    parser.add_argument(
+        "--special-tokens", choices=("auto", "text", "parse"), default=default, help=f"{meaning} (default: {shown})"
+    )
 
 
 def add_train(command: AddCommand) -> None:
@@ -50,6 +59,7 @@ def add_prepare(command: AddCommand) -> None:
     parser.add_argument("--tokenizer", default="bytes", help="bytes (default), a hub name, a tokenizer.json or a run")
     parser.add_argument("--text-field", default="text", help="the key or column with the text (default: text)")
     parser.add_argument("--encoding", help="of the text files, if it is not UTF-8")
+    add_special_tokens(parser, "auto")
     parser.add_argument("--vocab-size", type=int, help="that ids in .bin files lie below (default: the tokenizer's)")
 
 
@@ -57,7 +67,7 @@ def prepare(args: argparse.Namespace) -> None:
     from mhc import data
     from mhc.formats.load import find_tokenizer
 
-    tokenizer = find_tokenizer(args.tokenizer)
+    tokenizer = find_tokenizer(args.tokenizer).reading(args.special_tokens)
     source = args.paths[0] if len(args.paths) == 1 else args.paths
     options = {"text_field": args.text_field, "encoding": args.encoding, "vocab_size": args.vocab_size}
     corpus = data.prepare(source, tokenizer, **options)
@@ -68,6 +78,7 @@ def add_generate(command: AddCommand) -> None:
     parser = command("generate", "continue a prompt with a trained model", generate)
     add_saved_model(parser)
     parser.add_argument("--prompt", default="", help="the text to continue (default: start a new document)")
+    add_special_tokens(parser)
     parser.add_argument("--tokens", type=int, default=200, help="the most tokens to add (default: 200)")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (default: 0.8)")
     parser.add_argument("--top-k", type=int, help="sample among this many of the likeliest tokens")
@@ -85,7 +96,8 @@ def generate(args: argparse.Namespace) -> None:
         if value is not None and not value >= least:
             raise UsageError(f"{flag} must be {least} or more, not {value}")
     saved = load_saved(args.run, trust_code=args.trust_code)
-    print(saved.complete(args.prompt, args.tokens, temperature=args.temperature, top_k=args.top_k, seed=args.seed))
+    options = {name: getattr(args, name) for name in ("temperature", "top_k", "seed", "special_tokens")}
+    print(saved.complete(args.prompt, args.tokens, **options))
 
 
 def add_eval(command: AddCommand) -> None:
@@ -94,6 +106,7 @@ def add_eval(command: AddCommand) -> None:
     parser.add_argument("paths", metavar="PATH", nargs="+", help="files, folders or globs, read as one corpus")
     parser.add_argument("--text-field", help="the key or column with the text (default: the run's)")
     parser.add_argument("--encoding", help="of the text files, if it is not UTF-8 (default: the run's)")
+    add_special_tokens(parser)
     parser.add_argument("--seq-len", type=int, help="tokens in a window (default: the run's)")
     parser.add_argument(
         "--mask-documents", action=argparse.BooleanOptionalAction, help="attend within documents (default: the run's)"
@@ -187,7 +200,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with plain_warnings():
             return args.handler(args) or 0
     except (UsageError, MissingExtraError, UnavailableError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {redact(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

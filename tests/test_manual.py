@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 
 import pytest
+from lightning import Trainer
 
 from mhc import cli, fields
 from mhc.config import keys_for
+from mhc.models import Transformer
 from mhc.training.presets import config_dir, plug_ins
 
 ROOT = Path(__file__).parents[1]
@@ -15,6 +17,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 KEYS = {name for model in ({}, {"name": "a"}, {"_target_": "a"}) for name in keys_for({"model": model})}
 KEYS |= {name for name, _ in fields.flatten(plug_ins())}
 SECTIONS = {name.rpartition(".")[0] for name in KEYS} - {""}
+GROUPS = [path.name for path in config_dir().iterdir() if path.is_dir()]
 HYDRA_FLAGS = {"--help", "--cfg", "--config-dir", "--config-path", "--config-name", "--multirun"}
 FILE = re.compile(r".*\.(py|yaml|json|md|safetensors|onnx|gguf|txt|jsonl|pt)$")
 (COMMANDS,) = (action.choices for action in cli.build_parser()._actions if action.choices)
@@ -41,49 +44,35 @@ def missing_names(text):
             yield name
 
 
-def missing_keys(text):
+def lines(text, python=True):
     blocks, spans = code(text)
-    lines = [
-        line for language, block in blocks if language != "python" for line in block.replace("\\\n", " ").splitlines()
-    ]
-    for line in [*spans, *lines]:
-        # A `+` adds a key of the user's own, as do the keywords beside a `_target_`.
-        own = set(re.findall(r"([\w.]+)\._target_", line))
-        for key in re.findall(r"(?:^|(?<=[\s'\"]))([a-z]+(?:\.[a-z_]\w*)+)(?==|$)", line):
-            section, is_set = key.partition(".")[0], f"{key}=" in line
-            ours = (
-                section in SECTIONS and not FILE.match(key) and (is_set or section not in ("model", "trainer", "data"))
-            )
-            if (ours and key not in KEYS | SECTIONS and not key.startswith(tuple(own)) and not is_attribute(key)) or (
-                line == key and section in ("model", "trainer", "data") and not known(key)
-            ):
+    fenced = "".join(block for language, block in blocks if python or language != "python")
+    return [*spans, *fenced.replace("\\\n", " ").splitlines()]
+
+
+def missing_keys(text):
+    """A `+` adds a key of the user's own, as do the keywords beside a `_target_`."""
+    for line in lines(text, python=False):
+        own = tuple(re.findall(r"([\w.]+)\._target_", line))
+        for key, equals in re.findall(r"(?:^|(?<=[\s'\"]))([a-z]+(?:\.[a-z_]\w*)+)(=|$)", line):
+            unknown = key.partition(".")[0] in SECTIONS and key not in KEYS | SECTIONS and not key.startswith(own)
+            if unknown and (equals or not is_something_else(key)):
                 yield key
-        for group, name in re.findall(
-            r"(?<![\w.-])(experiment|model|optim|logger|callbacks)=([a-z][\w-]+)(?![\w(.])", line
-        ):
+        for group, name in re.findall(rf"(?<![\w.-])({'|'.join(GROUPS)})=([a-z][\w-]+)(?![\w(.])", line):
             if not (config_dir() / group / f"{name}.yaml").exists() and name not in ("null", "default"):
                 yield f"{group}={name}"
 
 
-def is_attribute(key):
-    return not list(missing_names(f"mhc.{key}"))
-
-
-def known(key):
-    """A bare `model.x`, `trainer.x` or `data.x` may also be an attribute of such an object."""
-    from lightning import Trainer
-
-    from mhc.models import Transformer
-
-    section, _, name = key.partition(".")
+def is_something_else(name):
+    """A file, or an attribute of a module, a model or Lightning's trainer."""
+    section, _, attribute = name.partition(".")
     owner = {"model": Transformer(dim=8, layers=1, heads=1), "trainer": Trainer}.get(section)
-    return key in KEYS | SECTIONS or bool(FILE.match(key)) or hasattr(owner, name) or is_attribute(key)
+    return bool(FILE.match(name)) or hasattr(owner, attribute) or not list(missing_names(f"mhc.{name}"))
 
 
 def missing_flags(text):
-    blocks, spans = code(text)
     scripts = " ".join(file.read_text() for file in ROOT.glob("benchmarks/*.py"))
-    for line in [*spans, *(line for _, block in blocks for line in block.replace("\\\n", " ").splitlines())]:
+    for line in lines(text):
         command = re.search(r"(?:^|\s)mhc (\w+)(.*)", line.partition(" #")[0])
         if command and not re.match(r"\s*(from|import)", line):
             yield from () if command[1] in FLAGS else [f"mhc {command[1]}"]

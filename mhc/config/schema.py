@@ -63,7 +63,9 @@ class DataConfig:
     )
     tokenizer: str = setting("bytes", NAME, "bytes, a hub name, a tokenizer's file or folder, or a run.", CORPUS | TEXT)
     text_field: str = setting("text", NAME, "The key or column with the text.", CORPUS | TEXT)
-    encoding: str | None = setting(None, NAME.or_null(), "The text's encoding, if it is not UTF-8.", RESUMABLE | TEXT)
+    encoding: str | None = setting(
+        None, NAME.or_null(), "Of files with no byte-order mark; null is UTF-8.", RESUMABLE | TEXT
+    )
     special_tokens: str = setting(
         "auto",
         fields.one_of("auto", "text", "parse"),

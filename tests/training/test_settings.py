@@ -1,7 +1,5 @@
 """Mistakes in the settings, and the presets."""
 
-import inspect
-
 import pytest
 import torch
 
@@ -132,7 +130,7 @@ def test_every_preset_passes_the_checks(path):
 
 
 def test_every_keyword_of_the_model_is_a_setting():
-    assert jobs.composed()["model"].keys() == inspect.signature(Transformer).parameters.keys()
+    assert jobs.composed()["model"].keys() == Transformer().config.keys()
 
 
 def test_router_parts_are_set_from_the_command_line(tmp_path):
