@@ -194,6 +194,9 @@ class ParallelConfig:
     schedule: str = setting("1f1b", NAME, "The pipeline's schedule: 1f1b, interleaved or zero-bubble.", SPEED)
     stages_per_rank: int | None = setting(None, integer(1).or_null(), "null is 1 for 1f1b, else 2.", SPEED)
     exchange_chunks: int = setting(1, integer(1), "Chunks in which tokens travel, overlapping the experts.", SPEED)
+    reduce_every_micro_batch: bool = setting(
+        False, FLAG, "Never hold whole gradients of sharded weights under accumulation, for more traffic.", SPEED
+    )
     quantize_all: bool = setting(False, FLAG, "Also quantise the return trip and both gradient exchanges.", RESUMABLE)
 
 
