@@ -87,7 +87,11 @@ def pack(mask: Tensor | None, document_ids: Tensor | None, cached: bool) -> tupl
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> Tensor:
-    """The last T of L tokens attend to those that they see: [B, heads, T, v's width]."""
+    """The last T of L tokens attend to those that they see: [B, heads, T, v's width].
+
+    Packed rows go to the variable-length kernel where there is one, and else, past `LONGEST_MASKED`, to one call for
+    each segment. Short rows, tokens that follow cached ones, and compiled code without that kernel take a dense mask.
+    """
     new, length, packing = q.shape[2], k.shape[2], visibility.packing
     if q.device.type != "cpu" and k.shape[1] != q.shape[1]:  # Only some of their kernels take grouped heads.
         k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], 1) for part in (k, v))

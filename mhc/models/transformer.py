@@ -109,7 +109,7 @@ class Transformer(nn.Module):
         return outside + sum(branch.flops_per_token(seq_len) for branch in self._branches())
 
     def reset_parameters(self) -> None:
-        """Initialise everything, as after `to_empty`. Matrices that write to the streams shrink with depth."""
+        """Initialise everything, as after `to_empty`. A user's part needs its own `reset_parameters` for that."""
         for child in self.children():
             reset_all(child)
         self._init_weights(self._branches(), self.head)

@@ -1,6 +1,8 @@
 import json
 import math
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from transformers import MixtralConfig, MixtralForCausalLM
@@ -8,7 +10,9 @@ from transformers import MixtralConfig, MixtralForCausalLM
 import mhc
 from benchmarks.peers import randomised
 from mhc.errors import UsageError
-from mhc.models import KVCache, Transformer, generate
+from mhc.models import KVCache, Transformer, generate, packing
+from mhc.models.packing import Visibility
+from mhc.ops.dense.fused import attention_is_fused
 from tests.compare import assert_near, forward_backward
 
 IDS = torch.randint(31, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -133,3 +137,43 @@ def test_a_seed_repeats_a_sample_and_spares_the_global_state():
 def test_mistakes_are_named(call, names):
     with pytest.raises(UsageError, match=names):
         call()
+
+
+def test_an_unknown_keyword_is_named():
+    with pytest.raises(UsageError, match="kv_head: did you mean kv_heads"):
+        tiny(kv_head=1)
+
+
+def test_numpys_numbers_are_recorded_as_plain_ones():
+    assert json.loads(json.dumps(tiny(top_k=np.int64(3), rope_base=np.float32(50)).config))["top_k"] == 3
+
+
+@pytest.mark.parametrize("options", [{}, {"connection": "residual"}, {"single_pass": True}], ids=str)
+def test_forward_is_embed_sublayers_and_predict(options):
+    model = tiny(**options)
+    x = model.embed(IDS)
+    assert torch.equal(model.predict(model.sublayers(x, model.context(IDS, x))), model(IDS))
+
+
+@dataclass(frozen=True)
+class TwoTokens(Visibility):
+    """A limit of which no fast path has heard."""
+
+    window: int = 2
+
+    def mask(self, new, length, device):
+        return super().mask(new, length, device).triu(length - new - self.window + 1)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_new_limit_on_attention_is_skipped_by_no_fast_path(packed, monkeypatch):
+    monkeypatch.setattr(packing, "LONGEST_MASKED", 4)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # The fused kernel wants a head for each.
+    model, x = tiny(), torch.randn(2, 9, 16)
+    attention = model.sublayers[0].branch.attention
+    context = model.context(IDS, x, document_ids=torch.zeros_like(IDS) if packed else None)
+    with mhc.use_backend("cpu"):
+        assert attention_is_fused(torch.empty(2, 9, 6, 8), 2)
+        got = attention(x, context._replace(visibility=TwoTokens(context.visibility.packing)))
+        want = [attention(pair, model.context(IDS[:, :2], x))[:, 1] for pair in x.unfold(1, 2, 1).mT.unbind(1)]
+    assert_near(got[:, 1:], torch.stack(want, 1))

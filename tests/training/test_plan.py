@@ -19,8 +19,9 @@ from mhc.parallel.stages import Stage
 from mhc.plan.estimate import RankEstimate, ranks_reached
 from mhc.plan.planner import make_plan
 from mhc.training.cli.compose import compose_config
+from tests.models.small import saved_bytes
 
-DOCS = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
+DOCS = (Path(__file__).parents[2] / "docs/plan.md").read_text()
 
 
 @contextmanager
@@ -65,19 +66,9 @@ def test_that_layout_builds_with_the_weights_that_the_plan_counts(paper, rank):
 def test_activations_are_what_a_forward_saves(words):
     sizes = ["data.batch_size=2", "data.seq_len=32", "model.layers=3"]
     config = compose_config(["trainer.accelerator=cpu", *sizes, *words.split()])
-    model, saved = mhc.models.Transformer(**config.model | {"vocab_size": 16}), {}
-
-    def note(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
-
-    ids = torch.randint(16, (2, 32))
-    with mhc.use_backend("cpu"), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        model.loss(ids, ids)
-    for weight in model.parameters():
-        saved.pop(weight.untyped_storage().data_ptr(), None)
+    model = mhc.models.Transformer(**config.model | {"vocab_size": 16})
     estimate = RankEstimate(model, config, Layout(1), "32-true", 0).saved_bytes(Stage(model, 0, 1))
-    assert estimate == pytest.approx(sum(storage.nbytes() for storage in saved.values()), rel=0.15)
+    assert estimate == pytest.approx(saved_bytes(model, torch.randint(16, (2, 32))), rel=0.15)
 
 
 def test_ranks_reached_is_the_mean_over_random_routings():
