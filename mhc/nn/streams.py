@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mhc.backends.interface import compute_dtype
 from mhc.errors import UsageError
-from mhc.nn.precision import KeepsFloat32, wide_empty
+from mhc.nn.precision import KeepsFloat32, wide_empty, wide_linear
 from mhc.ops import checks
 from mhc.ops.library import full_precision
 from mhc.ops.streams.read_write import MOST_STREAMS
@@ -63,6 +63,8 @@ def check_streams(x: Tensor, streams: int, dim: int) -> None:
 def weigh_streams(x: Tensor, pre: Tensor) -> Tensor:
     """`sum_i pre[i] * x[i]`, in fp32: [..., n, dim] and [..., n] -> [..., dim]."""
     wide = compute_dtype(x.dtype)
+    if torch.compiler.is_compiling():  # There autocast would round a matmul's backward, and this fuses anyway.
+        return (pre.to(wide)[..., None] * x.to(wide)).sum(-2).to(x.dtype)
     with full_precision(x.device):
         return torch.einsum("...n,...nd->...d", pre.to(wide), x.to(wide)).to(x.dtype)
 
@@ -102,7 +104,7 @@ class ReduceStreams(KeepsFloat32):
         self.warn_if_narrowed(self.weight)
         with full_precision(x.device):
             v = wide.flatten(-2)
-            z = (v @ self.weight.to(v.dtype).T) * torch.rsqrt(v.square().mean(-1, keepdim=True) + self.norm_eps)
+            z = wide_linear(v, self.weight.to(v.dtype)) * torch.rsqrt(v.square().mean(-1, keepdim=True) + self.norm_eps)
             pre = torch.sigmoid(self.scale * z + self.bias) + self.eps
         return weigh_streams(wide, pre).to(x.dtype)
 

@@ -53,11 +53,7 @@ class RankEstimate:
 
     def memory(self) -> dict[str, float]:
         """Bytes at the peak of a step, by kind."""
-        by_muon = (
-            set(hidden_matrices(self.model, getattr(getattr(self.model, "head", None), "weight", None)))
-            if self.config.optim.name == "muon"
-            else set()
-        )
+        by_muon = set(hidden_matrices(self.model, self.model.head.weight)) if self.config.optim.name == "muon" else ()
         own = sum(self._held.values())
         states = sum(count * (1 if weight in by_muon else 2) for weight, count in self._held.items())
         buffered = sum(self._carried_bytes(max(stage.index, 1)) for stage in self.stages)

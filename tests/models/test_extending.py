@@ -1,8 +1,11 @@
 """The attention and the residual form of docs/extending.md, through all that the guide promises them."""
 
 import json
+import os
 import re
 import shlex
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -137,6 +140,16 @@ def test_the_guides_command_trains_resumes_and_loads(ideas, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["memory_mb"] > 0
 
 
+@pytest.mark.slow
+def test_the_trainer_gives_two_stages_the_weights_and_losses_of_one_process(ideas, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(ideas.__file__).parent), prepend=os.pathsep)
+    words = [*WORDS.values(), "model.quant=none", "checkpoint_blocks=true", "trainer.max_steps=4"]
+    for run, more in [("one", []), ("two", ["trainer.devices=2", "parallel.stages=2"])]:
+        assert cli.main(["train", *jobs.arguments(tmp_path / run, *words, *more)]) == 0
+    for name in ("val_loss", "update_ratio"):
+        assert jobs.column(tmp_path / "two", name) == pytest.approx(jobs.column(tmp_path / "one", name), rel=1e-4)
+
+
 @pytest.mark.parametrize("part", PARTS)
 def test_an_export_keeps_the_part_or_refuses(part, tmp_path):
     model, tokenizer = Transformer(dim=16, hidden_dim=8, **PARTS[part]).eval(), load_tokenizer("bytes")
@@ -175,6 +188,17 @@ def test_the_parts_are_initialised_after_to_empty():
         weight.data.fill_(torch.nan)
     model.reset_parameters()
     assert model(IDS).isfinite().all()
+
+
+def test_a_users_module_is_imported_off_the_meta_device(tmp_path, monkeypatch):
+    """The trainer's first model is on the meta device, and is what imports the module."""
+    (tmp_path / "constants.py").write_text("import torch\nfrom ideas import MLA\nTABLE = torch.randn(3)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    state = torch.get_rng_state()
+    with torch.device("meta"):
+        Transformer(attention={"_target_": "constants.MLA"})
+    assert not sys.modules.pop("constants").TABLE.is_meta
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_form_that_draws_its_own_weights_changes_no_other():

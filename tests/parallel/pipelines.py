@@ -1,5 +1,6 @@
 """What the ranks of test_pipeline.py run. Without a process group, these give one process's answer."""
 
+import importlib
 import sys
 
 import torch
@@ -26,9 +27,7 @@ TARGETS = IDS[:, 1:].masked_fill(torch.arange(7) >= torch.tensor([0, 0, 1, 3, 7,
 
 
 def step(name, guide_folder, schedule="1f1b"):
-    sys.path.append(guide_folder)
-    __import__("ideas")  # It draws random numbers.
-    sys.path.pop()
+    _import_guide(guide_folder)
     torch.manual_seed(0)
     sizes = {"num_experts": 4, "hidden_dim": 8, "quant": "none", "init_std": 0.2, "streams": 2, "sinkhorn_iters": 5}
     model = Transformer(31, 16, 4, 2, losses=[{"name": "balance", "weight": 0.1}], **sizes | MODELS[name])
@@ -53,3 +52,25 @@ def step(name, guide_folder, schedule="1f1b"):
         "health": monitor.read().connections,
         "sample": generate(model, IDS[:2], 3, temperature=0),
     }
+
+
+def dtypes_as_gathered(guide_folder):
+    """Of the first sublayer's weights while it runs, in a model with the guide's parts that FSDP shards."""
+    _import_guide(guide_folder)
+    model = Transformer(31, 16, 1, 2, hidden_dim=8, attention=guide.MLA, connection=guide.GATED)
+    parallel.shard_model(model, shard=2, gather_dtype=torch.bfloat16)
+    first, seen = model.sublayers[0], {}
+    first.branch.attention.register_forward_pre_hook(
+        lambda *_: seen.update({name: str(weight.dtype) for name, weight in first.named_parameters()})
+    )
+    with torch.autocast("cpu"):
+        loss = model.loss(IDS[:, :-1], TARGETS)
+    loss.backward()
+    return seen
+
+
+def _import_guide(folder):
+    """Before any seed is set, since the guide draws random numbers."""
+    sys.path.append(folder)
+    importlib.import_module("ideas")
+    sys.path.pop()

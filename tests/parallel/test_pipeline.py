@@ -26,6 +26,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def two_ranks(folder, tmp_path_factory):
     jobs = {case: partial(pipelines.step, case[0], folder, case[1]) for case in CASES}
+    jobs["dtypes"] = partial(pipelines.dtypes_as_gathered, folder)
     return launch(2, jobs, tmp_path_factory.mktemp("two"))
 
 
@@ -48,6 +49,12 @@ def test_two_stages_give_one_process_s_health_for_a_users_form(two_ranks, folder
     assert len(want) == 8
     for rank in two_ranks["gated", "1f1b"]:
         assert rank["health"] == {name: pytest.approx(metrics, rel=1e-4) for name, metrics in want.items()}
+
+
+def test_fsdp_gathers_a_users_connection_unrounded(two_ranks):
+    narrow = {name for name, dtype in two_ranks["dtypes"][0].items() if dtype == "torch.bfloat16"}
+    assert narrow == {f"branch.attention.{name}.weight" for name in ("q", "down", "up", "out")}
+    assert two_ranks["dtypes"][0]["write"] == "torch.float32"
 
 
 def test_two_pipelines_divide_by_the_targets_of_both(folder, tmp_path):
