@@ -113,7 +113,7 @@ def _expert_placement(mesh: Mesh, weight: Tensor) -> Shard:
 @torch.compiler.disable
 def _show_outputs(routers: list[Router], unit: nn.Module, inputs: Any, output: Any) -> tuple[Any, list[Any]]:
     """FSDP starts a unit's backward from hooks on its outputs. Backward may start from the routers' losses alone."""
-    routings = [entry.routing for router in routers for entry in router.ledger.waiting()]
+    routings = [entry.routing for router in routers for entry in router.state.waiting()]
     return _without_views(output), [(routing.loss, routing.logits, routing.scores) for routing in routings]
 
 

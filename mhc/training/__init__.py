@@ -5,10 +5,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+from mhc.training.launch.environment import adopt_pod
+
 if TYPE_CHECKING:
     from mhc.training.callbacks.balancing import Balancing
 
 __all__ = ["Balancing"]
+
+adopt_pod()  # Before any module here imports Lightning.
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import gc
-import os
 import re
 import sys
 import time
@@ -23,6 +22,7 @@ from mhc.backends.cpu import memory
 from mhc.config.schema import TrainerConfig
 from mhc.errors import UsageError
 from mhc.training import npu
+from mhc.training.launch import environment
 
 # `auto` takes the first that is available.
 ACCELERATORS: dict[str, type[Accelerator]] = {
@@ -103,7 +103,7 @@ def choose_hardware(trainer: TrainerConfig) -> Hardware:
     """Resolve the `trainer` section's device settings, or say why this machine cannot meet them."""
     name = _accelerator_name(trainer.accelerator)
     accelerator = ACCELERATORS[name]()
-    devices, num_nodes = _under_torchrun(trainer.devices, trainer.num_nodes)
+    devices, num_nodes = environment.counts(trainer.devices, trainer.num_nodes)
     if name == "mps" and isinstance(devices, int) and devices * num_nodes > 1:
         raise UsageError("MPS has one device: add trainer.accelerator=cpu to run several ranks")
     try:
@@ -140,22 +140,6 @@ def _accelerator_name(wanted: str) -> str:
         if name in available:
             return name
     raise UsageError(f"trainer.accelerator={wanted} is not available here: use auto or {' or '.join(available)}")
-
-
-def _under_torchrun(devices: Any, num_nodes: int) -> tuple[Any, int]:
-    """torchrun or srun has already started the ranks, so its counts hold."""
-    if "LOCAL_WORLD_SIZE" not in os.environ or "TORCHELASTIC_RUN_ID" not in os.environ:
-        return devices, num_nodes
-    local = int(os.environ["LOCAL_WORLD_SIZE"])
-    nodes = int(os.environ["WORLD_SIZE"]) // local
-    count = len(devices) if isinstance(devices, list) else devices
-    if count not in (1, -1, "auto", local) or num_nodes not in (1, nodes):
-        starter = "srun" if os.environ["TORCHELASTIC_RUN_ID"] == "srun" else "torchrun"
-        raise UsageError(
-            f"{starter} started {local} ranks on each of {nodes} nodes, but trainer.devices={devices} and "
-            f"trainer.num_nodes={num_nodes}: leave both out, or make them agree"
-        )
-    return devices if count == local else local, nodes
 
 
 def _precision(wanted: str | int, accelerator: str) -> str:

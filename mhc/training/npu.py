@@ -1,12 +1,16 @@
 """Ascend NPUs for Lightning, which ships no accelerator for them."""
 
+import os
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 from mhc.backends import UnavailableError
 from mhc.backends.npu import vendor
@@ -59,6 +63,28 @@ class NPUAccelerator(Accelerator):
     @staticmethod
     def name() -> str:
         return "npu"
+
+
+class NPUParallelStrategy(ModelParallelStrategy):
+    """Connects the ranks over HCCL without binding their group to a device, as Lightning would.
+
+    torch makes a bound group's subgroups by splitting it, which HCCL's process group does not offer.
+    """
+
+    def __init__(self, *args: Any, timeout: timedelta | None = dist.default_pg_timeout, **kwargs: Any) -> None:
+        super().__init__(*args, timeout=timeout, **kwargs)  # type: ignore[misc]
+        self.timeout = timeout
+
+    def setup_environment(self) -> None:
+        assert self.accelerator is not None
+        assert self.cluster_environment is not None
+        if not dist.is_initialized():  # Lightning keeps a group that exists.
+            self.accelerator.setup_device(self.root_device)
+            self.set_world_ranks()
+            cluster = self.cluster_environment
+            os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+            dist.init_process_group("hccl", rank=self.global_rank, world_size=self.world_size, timeout=self.timeout)
+        super().setup_environment()
 
 
 class _ScaledPrecision(MixedPrecision):

@@ -34,7 +34,8 @@ from mhc.training.checkpoint.init_from import read_initial_weights
 from mhc.training.checkpoint.run_dir import RunFolder
 from mhc.training.distribution import check_layout
 from mhc.training.hardware import Hardware, choose_hardware, reset_peak_memory
-from mhc.training.launch.cluster import adopt_slurm_ranks, ranks_together, started_as_a_rank
+from mhc.training.launch.cluster import ranks_together
+from mhc.training.launch.environment import adopt_ranks, started_as_a_rank
 from mhc.training.launch.launcher import launch
 from mhc.training.launch.signals import outliving_the_reader
 from mhc.training.module import LanguageModel
@@ -52,7 +53,7 @@ def train(config: Config | Mapping[str, Any], callbacks: Sequence[Callback] = ()
     """
     if not isinstance(config, Config):
         config = config_from_values(config)
-    adopt_slurm_ranks()
+    adopt_ranks()
     hardware = choose_hardware(config.trainer)
     hardware.check_model(config.model)
     layout = check_layout(config, 0, hardware.world_size)
@@ -69,7 +70,7 @@ def train(config: Config | Mapping[str, Any], callbacks: Sequence[Callback] = ()
             )
         if hardware.num_nodes == 1:  # With no other node to meet, tokenise here, on all cores.
             _describe(config, RunData(config).vocab_size, stored, layout, hardware)
-        return launch(config, len(hardware.local_devices), hardware.num_nodes)
+        return launch(train, config, len(hardware.local_devices), hardware.num_nodes)
 
     with outliving_the_reader(), ranks_together(hardware) as fail_fast, explained_if_out_of_memory():
         data = RunData(config)

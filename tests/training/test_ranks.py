@@ -230,6 +230,23 @@ def test_ctrl_c_saves_and_exits_with_130(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_second_ctrl_c_ends_all_ranks_though_one_is_frozen(tmp_path, launched):
+    run = tmp_path / "run"
+
+    def press():
+        wait_for_a_checkpoint(run)
+        launched[1].send_signal(signal.SIGSTOP)
+        for _ in range(2):
+            time.sleep(1.5)
+            os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=press, daemon=True).start()
+    assert main(jobs.arguments(run, "trainer.max_steps=99999", *TWO_DEVICES)) == 130
+    assert [process.poll() is not None for process in launched] == [True, True]
+    assert jobs.saved_step(run) >= 2
+
+
+@pytest.mark.slow
 def test_two_nodes_on_one_machine_train_as_two_ranks(two, tmp_path):
     run = tmp_path / "run"
     extra = ["trainer.num_nodes=2", "parallel.experts=2", "optim=muon", "trainer.max_steps=3"]

@@ -50,6 +50,9 @@ def model_matches_the_cpu(keywords):
 
 
 def job_resumes(run, changes):
+    documents = run.parent / "documents.jsonl"
+    documents.write_text("".join(json.dumps({"text": line}) + "\n" for line in jobs.TEXT.splitlines()))
+    changes = changes | {"data__path": documents}
     for steps in (1, 2):
         jobs.job(run, trainer__accelerator="npu", trainer__max_steps=steps, model__layers=1, resume="auto", **changes)
     assert jobs.saved_step(run) == 2

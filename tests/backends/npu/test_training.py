@@ -1,6 +1,7 @@
 """Training under Lightning, on the mock device of `device`."""
 
 import json
+import re
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -12,6 +13,7 @@ from lightning.pytorch import Trainer
 
 import mhc
 from mhc.cli import main
+from mhc.config.schema import TrainerConfig
 from mhc.errors import UsageError
 from mhc.training import npu
 from mhc.training.hardware import choose_hardware, reset_peak_memory
@@ -26,7 +28,7 @@ TEXT = Path(__file__).parents[3] / "docs" / "ascend.md"
 # The preset, made small. What the operators' limits bear on stays within them.
 SMALL = {"model.dim": 512, "model.layers": 1, "model.hidden_dim": 16, "model.num_experts": 8, "model.sinkhorn_iters": 4}
 SMALL |= {"data.path": TEXT, "data.seq_len": 8, "data.batch_size": 4, "data.micro_batch_size": 2}
-SMALL |= {"data.val_fraction": 0.003, "optim.warmup_steps": 1, "optim.total_steps": 3, "sample.tokens": 3}
+SMALL |= {"data.val_fraction": 0.005, "optim.warmup_steps": 1, "optim.total_steps": 3, "sample.tokens": 3}
 SMALL |= {"trainer.max_steps": 3, "trainer.val_check_interval": 1, "trainer.log_every_n_steps": 1}
 
 # Runs `mhc` once for each command line. Then it prints the devices chosen, and the dtypes that the operators got.
@@ -113,6 +115,50 @@ def test_two_npus_as_pipeline_stages(tmp_path):
     assert_trains_as_the_cpu_does(run, "model.layers=2")
 
 
+# Fits with the guide's `trainer`. Each rank says whether its group is bound to a device, and prints the weight.
+FIT = """
+import json
+from lightning.pytorch import LightningModule
+from mhc.parallel import shard_model
+
+class Scaling(LightningModule):
+    def configure_model(self):
+        self.model = torch.nn.Linear(1, 2, bias=False)
+        torch.nn.init.zeros_(self.model.weight)
+        if self.trainer.world_size > 1:
+            shard_model(self.model, shard=2, device_type="npu")
+
+    def training_step(self, batch):
+        assert batch.device.type == "npu"
+        return self.model(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1.0, foreach=False)
+
+    def on_train_end(self):
+        weight = self.model.weight.detach()
+        if self.trainer.world_size > 1:
+            assert (torch.distributed.get_backend(), torch.distributed.group.WORLD.bound_device_id) == ("hccl", None)
+            weight = weight.full_tensor()
+        if self.global_rank == 0:
+            print("weight", weight.cpu().flatten().tolist())
+
+trainer.fit_loop.max_epochs = 1
+trainer.fit(Scaling(), torch.utils.data.DataLoader(torch.tensor([[1.0], [3.0]])))
+"""
+
+
+@pytest.mark.slow
+@host.needs_the_mock
+@pytest.mark.parametrize(("blocks", "weight"), [(1, -4.0), (2, -2.0)], ids=["one device", "two devices"])
+def test_the_guide_s_trainers_fit(tmp_path, monkeypatch, blocks, weight):
+    """One device takes a step for each of the two rows, and two take one step for their mean."""
+    code = [block for block in re.findall(r"```python\n(.*?)```", TEXT.read_text(), re.DOTALL) if "Trainer(" in block]
+    (tmp_path / "fit.py").write_text("".join(code[:blocks]) + FIT)
+    monkeypatch.chdir(tmp_path)
+    assert f"weight {[weight] * 2}" in device.run(tmp_path, "a2", tmp_path / "fit.py")
+
+
 @pytest.mark.slow
 @host.needs_the_mock
 def test_every_other_setting_keeps_to_what_the_device_has(tmp_path):
@@ -143,7 +189,7 @@ def test_a_gpus_peak_memory_is_reset_only_once_its_runtime_has_started(monkeypat
 
 
 def hardware(**changes):
-    return choose_hardware({"accelerator": "npu", "devices": 1, "num_nodes": 1, "precision": "auto"} | changes)
+    return choose_hardware(TrainerConfig(**{"accelerator": "npu"} | changes))
 
 
 @pytest.fixture
