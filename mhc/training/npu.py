@@ -23,6 +23,9 @@ DEVICE_FILES = Path("/dev")  # The driver makes davinci0, davinci1, ... here.
 class NPUAccelerator(Accelerator):
     """Give a Trainer an instance, a strategy that names NPUs, and `precision_plugin`'s result for its precision."""
 
+    def __init__(self) -> None:
+        why_unavailable()  # This imports torch_npu, without which there is no torch.device("npu").
+
     def setup_device(self, device: torch.device) -> None:
         if device.type != "npu":  # Lightning's strategy "auto" takes the CPU for an accelerator it does not know.
             raise MisconfigurationException(
