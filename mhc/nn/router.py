@@ -121,10 +121,6 @@ class Router(KeepsFloat32):
             self.state.assigned, self.state.loss_scale = loss, None  # What was attached has been replaced.
 
     @property
-    def ledger(self) -> RouterState:
-        return self.state
-
-    @property
     def drops(self) -> bool:
         return self.capacity_factor is not None and (self.training or self.drop_in_eval)
 

@@ -33,6 +33,7 @@ def distribute(
     """This rank's part of `model`. One on the meta device gets memory, and if `fresh` its seed's weights."""
     settings, on_meta = asdict(config.parallel), next(model.parameters()).is_meta
     pipeline = {name: settings.pop(name) for name in ("stages", "schedule", "stages_per_rank")}
+    del settings["reduce_every_micro_batch"]  # The step decides that.
     if precision == "bf16-mixed" and adapter.gathers_bf16:
         settings["gather_dtype"] = torch.bfloat16
     if pipeline["stages"] > 1:

@@ -112,7 +112,8 @@ class LanguageModel(LightningModule):
                 register_forward_method(self.model, "loss")
         size = self.layout.micro_batch_size(config.data.batch_size, config.data.micro_batch_size)
         passes = PipelinePasses if self.layout.stages > 1 else Passes
-        self.passes = passes(self.objective, size, world_size, self.manual_backward)
+        reduces = self.config.parallel.reduce_every_micro_batch
+        self.passes = passes(self.objective, size, world_size, self.manual_backward, reduces)
 
     def configure_optimizers(self) -> Optimizer:
         return build_optimizer(self.model, self.config.optim, self.adapter.head(self.model))

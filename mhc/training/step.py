@@ -26,6 +26,7 @@ class Passes:
     micro_batch_size: int
     world_size: int
     backward: Callable[[Tensor], None]
+    reduce_every_micro_batch: bool = False
 
     def train(self, batch: Batch) -> Tensor:
         """Accumulate the step's gradient. Returns [2]: over ranks, they average to the loss, and it plus routers'."""
@@ -36,7 +37,8 @@ class Passes:
                 summed, balance = self.objective.training_loss(micro_batch)
                 loss = summed / count if self.world_size == 1 else summed / count * self.world_size  # FSDP averages.
                 total = loss if balance is None else loss.add(balance, alpha=1 / len(micro_batches))
-                reduced_later = no_sync(self.objective.model) if index < len(micro_batches) else nullcontext()
+                reduces = self.reduce_every_micro_batch or index == len(micro_batches)
+                reduced_later = nullcontext() if reduces else no_sync(self.objective.model)
                 with torch.autocast(loss.device.type, enabled=False), reduced_later:
                     self.backward(total)
                 losses += [loss.detach(), total.detach()]
