@@ -154,7 +154,7 @@ def test_a_pretrained_model_agrees_with_its_run(folder):
     model = jobs.composed("model=pretrained", f"model.name={folder / 'gpt2'}")["model"]
     run, val_loss = trained(folder, "pretrained", model, data__mask_documents=True)
     assert evaluate(run, folder / "val.jsonl")["loss"] == pytest.approx(val_loss, rel=1e-5)
-    with pytest.raises(UsageError, match="--seq-len.*9.* 8 positions"):
+    with pytest.raises(UsageError, match="--seq-len=9 is more than the 8 positions"):
         evaluate(run, folder / "val.jsonl", seq_len=9)
 
 
