@@ -8,6 +8,7 @@ import math
 import struct
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from itertools import compress
 from typing import Any
 
 from torch import Tensor
@@ -91,12 +92,12 @@ class Sampler:
 
     def __init__(self, mixture: Mixture, seed: int, seq_len: int, drawn: int = 0) -> None:
         self.mixture, self.seed, self.seq_len, self.drawn = mixture, seed, seq_len, drawn
-        self._shuffles = []
-        for tokens, share, count in zip(mixture.sources, mixture.shares, mixture.counts(drawn), strict=True):
-            if share:
-                check_training(len(tokens), seq_len)
-            epoch, visited = divmod(count, _window_count(len(tokens), max(seq_len, 1)))
-            self._shuffles.append(_Shuffle(len(tokens), epoch, seed, max(seq_len, 1), visited))
+        for tokens in compress(mixture.sources, mixture.shares):
+            check_training(len(tokens), seq_len)
+        self._shuffles: list[_Shuffle] = []
+        for tokens, count in zip(mixture.sources, mixture.counts(drawn), strict=True):
+            epoch, visited = divmod(count, _window_count(len(tokens), seq_len))
+            self._shuffles.append(_Shuffle(len(tokens), epoch, seed, seq_len, visited))
 
     def draw(self, count: int, rows: slice = slice(None)) -> list[Tokens]:
         """Move on by `count` sequences, and give the `seq_len + 1` tokens of each of their `rows`."""

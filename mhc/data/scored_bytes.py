@@ -24,7 +24,7 @@ def scored_bytes(tokens: Tokens, tokenizer: Tokenizer, files: list[Path], reader
     """
     if isinstance(tokenizer, ByteTokenizer):
         return sum(int(np.count_nonzero(ids < 256)) for ids in _blocks(tokens[1:]))
-    silent = {tokenizer.end_id, *tokenizer.special_ids, getattr(tokenizer, "unknown_id", None)}
+    silent: set[int | None] = {tokenizer.end_id, *tokenizer.special_ids, getattr(tokenizer, "unknown_id", None)}
     characters: Counter[str] = Counter()
     for text in _decoded(tokens, tokenizer, silent):
         characters.update(text)

@@ -187,10 +187,11 @@ class TextData(LightningDataModule):
 
     def _check_documents(self, documents: Documents) -> None:
         """A text file is one document, so beside others it is no mistake. Of a token file nobody knows."""
-        sources = list(zip(_sources(self.config.data)[0], self.train.sources, self.train.shares, strict=True))
-        without = [(path, tokens) for path, tokens, share in sources if share and not documents.found_in(tokens)]
+        sources = zip(_sources(self.config.data)[0], self.train.sources, strict=True)
+        trained = list(itertools.compress(sources, self.train.shares))
+        without = [(path, tokens) for path, tokens in trained if not documents.found_in(tokens)]
         for path, tokens in without:
-            if isinstance(tokens, ShardedTokens) or len(without) == sum(bool(share) for *_, share in sources):
+            if isinstance(tokens, ShardedTokens) or len(without) == len(trained):
                 raise UsageError(f"data.mask_documents=true {documents.missing(path, tokens)}, or set it to false")
 
 
