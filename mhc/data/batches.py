@@ -74,18 +74,16 @@ class Documents(NamedTuple):
         starts[1:] &= ~ends[:-1]
         return starts | ends
 
-    def found_in(self, tokens: Tokens) -> bool:
-        """Whether one document ends and another begins anywhere in `tokens`."""
-        tokens = tokens[1:-1]
-        blocks = (tokens[start : start + _SCAN_TOKENS] for start in range(0, len(tokens), _SCAN_TOKENS))
-        return any(self.starts(block).any() for block in blocks)
-
-    def missing(self, source: object, tokens: Tokens) -> str:
-        """For the message of one who needs documents in `tokens`, and has not found them."""
-        if not isinstance(tokens, ShardedTokens):
-            return f"finds one document in {source}: give each its own record or file"
+    def check(self, tokens: Tokens, source: object, option: str) -> None:
+        """Refuse the `tokens` of token files if nothing in them ends one document and begins another."""
+        inner = tokens[1:-1]
+        if any(self.starts(inner[at : at + _SCAN_TOKENS]).any() for at in range(0, len(inner), _SCAN_TOKENS)):
+            return
         marks = f"end token ({self.end_id})" + ("" if self.start_id is None else f", start token ({self.start_id})")
-        return f"finds no {marks} or index of documents in {source}: name the tokenizer that made it"
+        raise UsageError(
+            f"{option} finds no {marks} or index of documents in {source}, so it would mask nothing: use the "
+            "tokenizer that made those ids, or turn it off"
+        )
 
 
 def make_batch(windows: Sequence[Tokens], seq_len: int, documents: Documents | None = None) -> Batch:

@@ -19,7 +19,7 @@ from mhc.data.corpus import read_corpus
 from mhc.data.duplicates import distinct_files
 from mhc.data.reader import READER_VERSION, Reader
 from mhc.data.sampler import Sampler, shares
-from mhc.data.shards import ShardedTokens, Tokens
+from mhc.data.shards import Tokens
 from mhc.data.sources import Source, source_names
 from mhc.errors import UsageError
 from mhc.formats.load import find_tokenizer
@@ -33,6 +33,7 @@ class _Splits(NamedTuple):
     val: dict[str, Tokens]
     val_shares: dict[str, float]
     identity: dict[str, Any]
+    token_files: list[tuple[Source, Tokens]]  # the sources of ids that are trained on
 
 
 class TextData(LightningDataModule):
@@ -63,12 +64,13 @@ class TextData(LightningDataModule):
                 f"tokenizer {self.tokenizer.name}: raise it, or leave it null"
             )
         splits = self._read(READER_VERSION) if header is None else self._read_as_before(header["corpus"])
-        self.train, self.val, self.val_shares, self.identity = splits
+        self.train, self.val, self.val_shares, self.identity, token_files = splits
         self.documents: Documents | None = None
         if config.data.mask_documents:
             self.documents = Documents(self.tokenizer.end_id, self.tokenizer.start_id)
             if header is None or not header["config"]["data"].get("mask_documents"):
-                self._check_documents(self.documents)
+                for path, tokens in token_files:
+                    self.documents.check(tokens, path, "data.mask_documents=true")
         self._positions = {0: Sampler(self.train, config.seed, self.seq_len).state_dict()}
         if header is not None and all(header["corpus"][key] == self.identity[key] for key in ("sha256", "trained")):
             self.seek(header)
@@ -146,7 +148,9 @@ class TextData(LightningDataModule):
         val_shares = {name: float(share) for name, share in zip(names, mixture.shares, strict=True)}
         if len(held_out) == len(paths) and all(path == held_out[0] for path in held_out):  # One set for all.
             val, val_shares = {"val": val[names[0]]}, {"val": 1.0}
-        return _Splits(mixture, val, val_shares, _identity(names, corpora, trained) | {"reader": version})
+        sources = zip(paths, corpora, files, weights, strict=True)
+        token_files = [(path, one.tokens) for path, one, own, weight in sources if weight and reader.holds_ids(own)]
+        return _Splits(mixture, val, val_shares, _identity(names, corpora, trained) | {"reader": version}, token_files)
 
     def _read_as_before(self, identity: Mapping[str, Any]) -> _Splits:
         """By the reader that gave `identity`. If none does, the caller will find that the corpus is another."""
@@ -184,15 +188,6 @@ class TextData(LightningDataModule):
             earlier.kind(file) == "table" or ((index := reader.index(file)) and index.dtype != "<u2")
             for file in itertools.chain(*files[0], *files[1])
         )
-
-    def _check_documents(self, documents: Documents) -> None:
-        """A text file is one document, so beside others it is no mistake. Of a token file nobody knows."""
-        sources = zip(_sources(self.config.data)[0], self.train.sources, strict=True)
-        trained = list(itertools.compress(sources, self.train.shares))
-        without = [(path, tokens) for path, tokens in trained if not documents.found_in(tokens)]
-        for path, tokens in without:
-            if isinstance(tokens, ShardedTokens) or len(without) == len(trained):
-                raise UsageError(f"data.mask_documents=true {documents.missing(path, tokens)}, or set it to false")
 
 
 @dataclass

@@ -17,8 +17,6 @@ from mhc.data.scored_bytes import scored_bytes
 from mhc.data.shards import Tokens
 from mhc.data.sources import Source
 from mhc.errors import UsageError
-from mhc.formats.checkpoint import read_checkpoint
-from mhc.formats.export import find_export
 from mhc.formats.load import load_saved
 from mhc.training.hardware import choose_hardware
 
@@ -54,8 +52,7 @@ def evaluate(
             raise UsageError(f"{flag} must be 1 or more, not {value}")
     saved = load_saved(run, trust_code=trust_code)
     adapter = adapters.from_model_config(saved.model_config)
-    if precision is None and not find_export(run):
-        precision = read_checkpoint(run, verify=False).header["config"]["trainer"]["precision"]
+    precision = precision or saved.config.get("trainer", {}).get("precision")
     device, precision = _device_and_precision(accelerator, precision)
     if (seq_len := seq_len or saved.seq_len) is None:
         raise UsageError("this export does not say how long its training sequences were: give --seq-len")
@@ -69,8 +66,8 @@ def evaluate(
     reader = Reader(text_field or saved.data.get("text_field", "text"), encoding or saved.data.get("encoding"))
     (files,), _ = distinct_files([path], [], reader)
     tokens = read_corpus(files, reader, tokenizer, adapter.vocab_size, progress).tokens
-    if mask_documents and documents and not documents.found_in(tokens):  # The run's setting suits one document too.
-        raise UsageError(f"--mask-documents {documents.missing(path, tokens)}, or leave the flag out")
+    if mask_documents and documents and reader.holds_ids(files):  # The run's own choice suits one document too.
+        documents.check(tokens, path, "--mask-documents")
     loader = _loader(tokens, seq_len, batch_size, saved.data, documents)
     size = scored_bytes(tokens, tokenizer, files, reader)
 

@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 from collections import Counter
 from itertools import islice
@@ -132,19 +133,13 @@ def test_masking_follows_the_start_token_that_the_tokenizer_declares(text_data, 
     assert_close(ids, (inputs == 1).cumsum(1))
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"path": "b.txt"}, "finds one document in b.txt"),
-        ({"path": ["b.txt", "c"], "weights": [1, 0]}, "finds one document in b.txt"),
-        ({"path": ["c", "x.bin"], "weights": [1, 1]}, r"finds no end token \(256\) or index of documents in x.bin"),
-    ],
-)
-def test_masking_that_finds_no_documents_is_refused(text_data, write, changes, message):
-    write("x.bin", b"x\0" * 100)
-    with pytest.raises(UsageError, match=f"data.mask_documents=true {message}"):
-        text_data(mask_documents=True, **changes)
-    text_data(mask_documents=True, path=["b.txt", "c"], weights=[1, 1])
+@pytest.mark.parametrize(("name", "pack"), [("x.bin", bytes), ("x.bin.gz", gzip.compress)])
+def test_masking_is_refused_on_token_files_that_show_no_documents(text_data, write, name, pack):
+    write(name, pack(b"x\0" * 100))
+    with pytest.raises(UsageError, match=rf"mask_documents=true finds no end token \(256\) or index .* in {name}"):
+        text_data(mask_documents=True, path=["c", name], weights=[1, 1])
+    one_text = text_data(mask_documents=True, path=["b.txt", name], weights=[1, 0])
+    assert not next(one_text.train_dataloader()).document_ids.any()
 
 
 def header_of(module, step):

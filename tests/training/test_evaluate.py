@@ -87,6 +87,12 @@ def test_token_files_score_as_their_text_does(folder, masked, tmp_path):
     assert evaluate(masked[0], tmp_path) == evaluate(masked[0], folder / "val.jsonl")
 
 
+@pytest.mark.parametrize("format", ["safetensors", "transformers"])
+def test_an_export_scores_as_its_run_does(folder, masked, tmp_path, format):
+    assert cli.main(["export", str(masked[0]), str(tmp_path / "out"), "--format", format]) == 0
+    assert evaluate(tmp_path / "out", folder / "val.jsonl")["loss"] == pytest.approx(masked[1], rel=1e-5)
+
+
 def test_a_window_is_no_longer_than_the_corpus(tmp_path):
     (tmp_path / "a.txt").write_text("7 times 8 " * 50)
     lengths = set()
@@ -172,7 +178,7 @@ def test_an_accelerator_is_used_and_agrees_with_the_cpu(folder, masked):
     [
         (["missing.txt"], "missing.txt does not exist"),
         (["one.txt"], "too short"),
-        (["one.txt", "--mask-documents"], "--mask-documents finds one document"),
+        (["ids.bin", "--mask-documents"], "--mask-documents finds no end token (256)"),
         (["one.txt", "--seq-len", "0"], "--seq-len must be 1 or more"),
         (["one.txt", "--accelerator", "abacus"], "--accelerator=abacus is not available"),
         (["one.txt", "--precision", "3"], "--precision must be"),
@@ -181,6 +187,7 @@ def test_an_accelerator_is_used_and_agrees_with_the_cpu(folder, masked):
 def test_a_mistake_gets_one_line(tmp_path, monkeypatch, capsys, words, message):
     monkeypatch.chdir(tmp_path)
     Path("one.txt").write_text("x")
+    Path("ids.bin").write_bytes(bytes(20))
     assert cli.main(["eval", str(FIXTURE / "last.ckpt"), *words]) == 1
     out, err = capsys.readouterr()
     assert not out
