@@ -1,6 +1,5 @@
 """Reading and editing the special tokens of a `tokenizers.Tokenizer`, and of its definition, a tokenizer.json."""
 
-import json
 from collections.abc import Collection
 from typing import Any
 
@@ -90,7 +89,7 @@ def find_end_id(name: str, inner: Any, definition: dict[str, Any], declared: Dec
         raise UsageError(
             f"the tokenizer {name} does not declare which of its special tokens ends a document "
             f"({', '.join(tokens[:6])}{', ...' if tokens[6:] else ''}): give the model's folder or hub name, or put it "
-            f'in a folder as tokenizer.json, with a {CONFIG_FILE} such as {{"eos_token": {json.dumps(tokens[0])}}}'
+            f'in a folder as tokenizer.json, with a {CONFIG_FILE} that says {{"eos_token": "THAT TOKEN"}}'
         )
     if free:
         return free[0]
