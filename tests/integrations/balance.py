@@ -45,7 +45,8 @@ def watch(model):
 
     def note(module, args, kwargs):
         if module.training and torch.is_grad_enabled():
-            ids, mask = args[0] if args else kwargs["input_ids"], kwargs.get("attention_mask")
+            given = dict(zip(("input_ids", "attention_mask"), args, strict=False)) | kwargs
+            ids, mask = given["input_ids"], given.get("attention_mask")
             batches.append((ids, torch.ones_like(ids) if mask is None else mask))
 
     model.model.register_forward_pre_hook(note, with_kwargs=True)

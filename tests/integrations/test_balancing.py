@@ -7,12 +7,15 @@ import pytest
 import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
-from transformers import Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import mhc
+from mhc.data import load_tokenizer
 from mhc.errors import UsageError
+from mhc.formats.export import export_model
 from mhc.integrations.transformers import BalanceCallback
 from tests.compare import assert_near
+from tests.formats.samples import scrambled
 from tests.integrations import tiny
 from tests.integrations.balance import ONE_SGD_STEP, balance_gradient, flat, gradient_added, moes, upcycled
 
@@ -201,9 +204,19 @@ def test_a_model_with_no_router_is_refused(train):
 
 
 @pytest.mark.parametrize("loss", [None, from_logits, ignoring_the_models_loss])
-def test_a_stock_familys_own_loss_counts_once(train, loss):
+@pytest.mark.parametrize("family", ["qwen3_moe", "our export"])
+def test_a_stock_familys_own_loss_counts_once(train, tmp_path, monkeypatch, family, loss):
     def stock(weight):
-        return tiny.model("qwen3_moe", router_aux_loss_coef=weight)
+        if family == "our export":
+            return AutoModelForCausalLM.from_pretrained(
+                tmp_path / "export", trust_remote_code=True, router_aux_loss_coef=weight
+            )
+        return tiny.model(family, router_aux_loss_coef=weight)
+
+    if family == "our export":
+        monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+        monkeypatch.syspath_prepend(tmp_path / "modules")
+        export_model(scrambled(), load_tokenizer("bytes"), tmp_path / "export", format="transformers", seq_len=64)
 
     got, batches = gradient_added(partial(train, loss=loss), stock)
     model = stock(1.0)
