@@ -112,7 +112,9 @@ class HyperForm(ResidualForm):
     recompute: bool = False
 
     def connect(self, branch: nn.Module, index: int) -> Connection:
-        return self.make(self.dim, branch, layer_index=index)
+        connection = self.make(self.dim, branch, layer_index=index)
+        connection.reset_parameters()  # Its constructor's call came before a subclass added its own weights.
+        return connection
 
     def stack(self, connections: Sequence[Any]) -> nn.Module:
         return HyperSequential(*connections, recompute=self.recompute)

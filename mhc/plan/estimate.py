@@ -67,7 +67,7 @@ class RankEstimate:
             "workspace": self._workspace(),
         }
 
-    def wire(self) -> dict[str, float]:
+    def sent(self) -> dict[str, float]:
         """Bytes sent in a step, with ring collectives."""
         layout = self.layout
         gathered = reduced = 0.0
@@ -83,7 +83,7 @@ class RankEstimate:
         return {
             "token exchange": self.tokens * self.micro_batches * sum(map(self._exchanged_bytes, self.layers)),
             "weights": gathered,
-            "gradients": reduced,
+            "gradients": reduced * (1 if self._accumulates_whole else self.micro_batches),
             "between stages": self._sent_tokens * sum(map(self._carried_bytes, boundaries)),
         }
 
@@ -152,7 +152,9 @@ class RankEstimate:
         roots = sum(count for count, _, is_root in self._units if is_root)
         blocks = [count for count, _, is_root in self._units if not is_root]
         gathered = sum(blocks) if self.layout.stages > 1 else 3 * max(blocks)  # one in use, and the next arriving
-        waiting = sum(count * (1 - 1 / shards) for count, shards, _ in self._units) if self.micro_batches > 1 else roots
+        waiting = (
+            sum(count * (1 - 1 / shards) for count, shards, _ in self._units) if self._accumulates_whole else roots
+        )
         largest = max(count for count, _, _ in self._units)  # A reduction packs a copy of its unit's gradients.
         return (roots + waiting + largest) * self.stored + gathered * self.narrow
 
@@ -177,6 +179,12 @@ class RankEstimate:
         # On the meta device the model is in fp32, whatever the run's precision.
         widths = [self.sizes.stream, *(part.element_size() for part in state[1:])]
         return sum(part.numel() * width for part, width in zip(state, widths, strict=True)) / length
+
+    @property
+    def _accumulates_whole(self) -> bool:
+        """Whether whole gradients wait through several micro-batches, to be reduced once."""
+        each = self.config.parallel.reduce_every_micro_batch and self.layout.stages == 1
+        return self.micro_batches > 1 and not each
 
     @property
     def _sent_tokens(self) -> int:

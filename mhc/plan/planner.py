@@ -1,4 +1,4 @@
-"""`mhc plan`: what a run would take, from its settings alone. It needs neither the devices nor the corpus."""
+"""`mhc plan`: what a run would take, from its config alone. It needs neither the devices nor the corpus."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ from mhc.training.hardware import choose_hardware, planned_precision
 
 @dataclass
 class Plan:
-    """`memory` and `wire` are bytes by kind, for a rank at each position in a pipeline; the rest is for all ranks."""
+    """`memory` and `sent` are bytes by kind, for a rank at each position in a pipeline; the rest is for all ranks."""
 
     layout: Layout
     precision: str
@@ -29,7 +29,7 @@ class Plan:
     flops: float
     bubble: float
     memory: list[dict[str, float]]
-    wire: list[dict[str, float]]
+    sent: list[dict[str, float]]
 
     @property
     def peak_bytes(self) -> float:
@@ -52,7 +52,7 @@ class Plan:
             "flops_per_step": self.flops,
             "bubble": self.bubble,
             "memory_mb_by_stage": in_mb(self.memory),
-            "sent_mb_by_stage": in_mb(self.wire),
+            "sent_mb_by_stage": in_mb(self.sent),
         }
 
     def __str__(self) -> str:
@@ -66,7 +66,7 @@ class Plan:
             f"Step: {self.tokens:,} tokens, {self.micro_batches} micro-batches a rank, {self.flops:.3g} FLOPs",
             f"Pipeline bubble: {self.bubble:.1%} of a step",
             *_table("Memory of a rank", self.memory),
-            *_table("Sent by a rank in a step", self.wire),
+            *_table("Sent by a rank in a step", self.sent),
             "",
             "This is a calculation for even routing. The runtime and the allocator's slack come on top.",
         ]
@@ -74,7 +74,7 @@ class Plan:
 
 
 def make_plan(config: Config) -> Plan:
-    """Check the settings as `train` would, and work the run out on the meta device."""
+    """Check the config as `train` would, and work the run out on the meta device."""
     if not adapters.adapter_class(config.model).has_stages:
         raise UsageError("mhc plan knows only the reference Transformer's activations: choose one of its presets")
     ranks = _ranks(config.trainer)
@@ -103,7 +103,7 @@ def make_plan(config: Config) -> Plan:
         flops * tokens,
         idle / (idle + 3 * layout.local_stages * micro_batches),
         [estimate.memory() for estimate in estimates],
-        [estimate.wire() for estimate in estimates],
+        [estimate.sent() for estimate in estimates],
     )
 
 

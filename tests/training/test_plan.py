@@ -82,15 +82,32 @@ def test_traffic_and_bubbles_of_small_layouts():
         return make_plan(compose_config(["trainer.accelerator=cpu", "trainer.devices=2", "model.layers=4", *words]))
 
     replicas = plan()
-    assert (replicas.bubble, replicas.wire[0]["gradients"]) == (0, 4 * replicas.parameters)
-    assert sum(replicas.wire[0].values()) == 4 * replicas.parameters
+    assert (replicas.bubble, replicas.sent[0]["gradients"]) == (0, 4 * replicas.parameters)
+    assert sum(replicas.sent[0].values()) == 4 * replicas.parameters
     schedules = [
         plan("parallel.stages=2", f"parallel.schedule={name}") for name in ("1f1b", "interleaved", "zero-bubble")
     ]
     assert [each.bubble for each in schedules[:2]] == pytest.approx([1 / 17, 1 / 33])
     assert 1 / 99 < schedules[2].bubble < 1 / 33
     streams = 16 * 128 * 4 * 128 * 4  # sequences, tokens, streams, width, bytes
-    assert [each.wire[0]["between stages"] for each in schedules[:2]] == [streams, 3 * streams]
+    assert [each.sent[0]["between stages"] for each in schedules[:2]] == [streams, 3 * streams]
+
+
+def test_reducing_every_micro_batch_trades_memory_for_traffic():
+    words = ["trainer.devices=2", "parallel.shard=2", "data.batch_size=8", "data.micro_batch_size=1"]
+    once, each = (
+        make_plan(compose_config([*words, f"parallel.reduce_every_micro_batch={on}"])) for on in (False, True)
+    )
+    assert each.sent[0]["gradients"] == 4 * once.sent[0]["gradients"] > 0
+    assert each.memory[0]["FSDP's copies"] < once.memory[0]["FSDP's copies"]
+
+
+def test_a_plain_residual_sends_one_stream_between_stages_and_single_pass_its_pre_too():
+    def sent(word):
+        words = ["trainer.accelerator=cpu", "trainer.devices=2", "parallel.stages=2", word]
+        return make_plan(compose_config(words)).sent[0]["between stages"] / (16 * 128 * 4)  # sequences, tokens, bytes
+
+    assert (sent("model.connection=residual"), sent("model.single_pass=true")) == (128, 4 * 128 + 4)
 
 
 @pytest.mark.parametrize(
