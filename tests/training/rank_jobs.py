@@ -8,8 +8,10 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
-from mhc.training.checkpoint.state import local_part
+from mhc.parallel.gradients import local_part
 from mhc.training.cli.app import main
 from mhc.training.ranks import RunStopped
 from tests.training import jobs
@@ -37,6 +39,53 @@ class Skew(Callback):
         bias = dict(module.model.named_buffers()).get("sublayers.1.branch.moe.router.bias")  # One stage has it.
         if trainer.global_step == 0 and bias is not None:
             bias[:2] += 5
+
+
+class Choosing(nn.Module):
+    """Runs only the experts that its ids choose. A rare one is missing from most micro-batches, and from some steps."""
+
+    def __init__(self, vocab_size, in_blocks):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size)
+        self.experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(0 if in_blocks else 32))
+        self.blocks = nn.ModuleList(Choosing(1, False) for _ in range(2 if in_blocks else 0))
+
+    def forward(self, ids, x=None):
+        out = (self.embedding(ids) if x is None else x).clone()
+        for block in self.blocks:
+            out = block(ids, out)
+        for index in (ids % 32).unique().tolist() if self.experts else ():
+            out[ids % 32 == index] += self.experts[index](out[ids % 32 == index]).tanh()
+        return self.head(out) if x is None else out
+
+
+def other_models(folder):
+    """Each job's keys on any number of ranks, and its `parallel.shard` on two."""
+    keys = {name: value for name, value in PARITY.items() if not name.startswith("model")}
+    custom = ("model=custom", "model._target_=tests.training.rank_jobs.Choosing")
+    return {
+        "choosing": (keys | {"words": (*custom, "+model.in_blocks=false")}, 1),
+        "choosing-in-blocks": (keys | {"words": (*custom, "+model.in_blocks=true")}, 2),
+        "stock": (keys | {"words": ("model=pretrained", f"model.name={folder / 'llama'}", "data.tokenizer=bytes")}, 2),
+    }
+
+
+class Inspect(Callback):
+    """Writes down the FSDP units, and whether each backward finds a reduced gradient of the last weight."""
+
+    def __init__(self):
+        self.reduced = []
+
+    def on_train_start(self, trainer, module):
+        self.weight = list(module.model.parameters())[-1]
+
+    def on_before_backward(self, trainer, module, loss):
+        self.reduced.append(self.weight.grad is not None)
+
+    def on_train_end(self, trainer, module):
+        units = [name for name, part in module.model.named_modules() if isinstance(part, FSDPModule)]
+        if trainer.is_global_zero:
+            Path(module.config.run_dir, "seen.json").write_text(json.dumps({"units": units, "reduced": self.reduced}))
 
 
 def poison(module):
@@ -79,6 +128,9 @@ def run_all(folder, ranks):
         init_from=folder / "stages",
         **stages | {"optim__lr": 0.0, "optim__adamw_lr": 0.0, "trainer__max_steps": 1},
     )
+    job("eager", Skew(), Inspect(), parallel__reduce_every_micro_batch=True, **parity)
+    for name, (keys, shard) in other_models(folder).items():
+        job(name, Inspect(), parallel__experts=1, parallel__shard=shard, data__micro_batch_size=2, **keys)
     job("unbroken", **QUICK)
     job("resumed", During([1], terminate, rank=1), checkpoint__sharded=True, checkpoint__background=True, **QUICK)
     job("resumed", resume="auto", **QUICK)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from torch.distributed.elastic.multiprocessing.subprocess_handler import subprocess_handler
 
@@ -22,7 +23,7 @@ from mhc.formats.checkpoint import read_checkpoint
 from mhc.training.cli.app import main
 from tests.training import jobs
 from tests.training.jobs import column, tensors
-from tests.training.rank_jobs import PARITY, QUICK, Skew
+from tests.training.rank_jobs import PARITY, QUICK, Skew, other_models
 from tests.training.slurm import srun_variables
 
 ROOT = Path(__file__).parents[2]
@@ -61,7 +62,11 @@ def srun(folder, ranks):
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    return srun(tmp_path_factory.mktemp("two"), 2)
+    folder = tmp_path_factory.mktemp("two")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=257, **sizes)).save_pretrained(folder / "llama")
+    return srun(folder, 2)
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +105,30 @@ def test_two_ranks_train_as_one_process(two, alone, optim, experts):
 def test_stages_train_as_one_process_and_share_checkpoints_with_other_layouts(two, alone, name):
     assert_same_training(two / name, alone("muon"))
     assert jobs.summary(two / name)["parameters"] == jobs.summary(alone("muon"))["parameters"]
+
+
+def seen(run):
+    return json.loads((run / "seen.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "blocks"),
+    [
+        ("choosing", []),
+        ("choosing-in-blocks", ["blocks.0", "blocks.1"]),
+        ("stock", ["model.layers.0", "model.layers.1"]),
+    ],
+)
+def test_other_models_train_a_block_at_a_time_as_one_process(two, tmp_path, name, blocks):
+    jobs.job(tmp_path / "run", **other_models(two)[name][0])
+    assert_same_training(two / name, tmp_path / "run")
+    assert seen(two / name)["units"] == ["", *blocks]
+
+
+def test_gradients_are_reduced_after_each_micro_batch_only_if_asked(two, alone):
+    assert seen(two / "stock")["reduced"] == [False, False] * 3
+    assert seen(two / "eager")["reduced"] == [False, True] * 3
+    assert_same_training(two / "eager", alone("adamw"))
 
 
 def test_stages_start_from_another_run_s_weights(two):
