@@ -41,6 +41,12 @@ def read_table(path: Path, known: Iterable[str] = ()) -> Table:
     return table
 
 
+def logged_values(path: Path, step: int, column: str) -> list[float]:
+    """The numbers that the rows of `step` have in `column`."""
+    cells = (row.get(column) for row in _rows(path, [column], Table()) if int(row["step"]) == step)
+    return [float(cell) for cell in cells if cell]
+
+
 def _lines(path: Path) -> Iterator[str]:
     if path.exists():
         with path.open("rb") as file:

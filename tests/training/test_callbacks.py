@@ -132,14 +132,25 @@ def rewrite(path, change):
 
 
 def test_the_best_weights_of_version_0_2_outlive_a_move(tmp_path):
-    """That version kept Lightning's state as it is, with absolute paths, and only in the run's checkpoint."""
-    run, callback = tmp_path / "run", ModelCheckpoint(tmp_path / "run/lightning", "best", "val_loss")
-    job(run, Scores(at_2=1.0), callback, trainer__max_steps=4)
-    torch.save(callback.state_dict(), state := io.BytesIO())
+    """That version kept Lightning's state with absolute paths, and only in the run's checkpoint: before the last
+    validation.
+    """
+
+    def keep_state(module):
+        torch.save(callback.state_dict(), state)
+
+    run, state = tmp_path / "run", io.BytesIO()
+    callback = ModelCheckpoint(run / "lightning", "best", "val_loss", enable_version_counter=False)
+    job(run, During([4], keep_state), callback, trainer__max_steps=4)
+    worse, better = column(run, "val_loss")
+    assert worse > better
     rewrite(run / "checkpoints/last.ckpt", lambda c: c | {"callback_states": {callback.state_key: state.getvalue()}})
     rewrite(run / "lightning/best.ckpt", lambda content: content | {"callback_states": {}})
-    job(run.rename(tmp_path / "moved"), Scores(at_6=2.0), resume="auto", **BEST)
-    assert best_step(tmp_path / "moved") == 2
+    moved = run.rename(tmp_path / "moved")
+    job(moved, Scores(at_6=(worse + better) / 2), resume="auto", **BEST)
+    assert best_step(moved) == 4
+    job(moved, Scores(at_8=better - 0.1), resume="auto", trainer__max_steps=8, **BEST)
+    assert best_step(moved) == 8
 
 
 def test_the_best_file_is_whole_at_every_moment_of_a_save(tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ import mhc
 from benchmarks import kills
 from mhc.errors import UsageError
 from mhc.report.runs import find_runs
+from mhc.training.hardware import peak_memory_mb
 from mhc.training.ranks import Interrupted, RunStopped
 from tests.training import jobs
 from tests.training.jobs import During, assert_identical, column, crash, job, saved_step, tensors, terminate
@@ -218,6 +219,20 @@ def test_a_lower_keep_removes_nothing_that_a_higher_one_kept(run, sharded):
     for steps in (6, 8):
         job(run, checkpoint__keep=2, trainer__max_steps=steps, **changes)
     assert [int(path.stem[5:]) for path in sorted(run.glob("checkpoints/step-*"))] == [0, 1, 2, 3, 4, 7, 8]
+
+
+def test_the_memory_that_resuming_takes_is_not_logged_as_the_model_s(finished):
+    class Hungry(jobs.Callback):
+        def load_state_dict(self, state):
+            torch.ones(2**26)  # 256 MiB
+            self.peak = peak_memory_mb(torch.device("cpu"))
+
+        def state_dict(self):
+            return {"any": 1}
+
+    job(finished, Hungry(), resume="auto", trainer__max_steps=7, **MUON)
+    summary = job(finished, hungry := Hungry(), resume="auto", trainer__max_steps=8, **MUON)
+    assert column(finished, "peak_memory_mb")[-1] <= summary["peak_memory_mb"] + 1 < hungry.peak - 128
 
 
 def test_a_folder_in_use_is_refused(run, unbroken):

@@ -1,6 +1,7 @@
 """What a run keeps of the user's callbacks: their states, a ModelCheckpoint's files, and an early stop."""
 
 import io
+import os
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from mhc.config import Config, redact
+from mhc.diagnostics.metrics_file import logged_values
 from mhc.errors import UsageError
 from mhc.files import atomic_write
 from mhc.formats.checkpoint import read_checkpoint, write_part
@@ -107,21 +109,32 @@ def _unpacked(header: Mapping[str, Any], callback: Callback) -> State:
 
 def _state_of_files(callback: ModelCheckpoint, state: State, run_dir: Path) -> State:
     """The scores of the files that are in `dirpath` now, wherever the run folder was when they were saved."""
-    folder, recorded = str(callback.dirpath), []
+    folder, headers = str(callback.dirpath), {}
     if Path(folder).resolve().is_relative_to(run_dir.resolve()):  # Elsewhere they may be another run's.
         for path in Path(folder).rglob("*.ckpt"):
             with suppress(UsageError):
-                header = read_checkpoint(path, verify=False).header
-                if own := _unpacked(header, callback):
-                    recorded.append((header["global_step"], own))
-    if recorded:
-        _, state = max(recorded, key=lambda entry: entry[0])
+                headers[str(path)] = read_checkpoint(path, verify=False).header
+    if recorded := [header for header in headers.values() if _unpacked(header, callback)]:
+        state = _unpacked(max(recorded, key=lambda header: header["global_step"]), callback)
     if not state:
         return {}
     state, disk = _moved(state, folder), get_filesystem(folder)
+    if not recorded and (only := os.path.join(folder, f"{callback.filename}.ckpt")) in headers:
+        state |= _logged_score(callback, only, headers[only]["global_step"], run_dir)
     if not disk.exists(state["best_model_path"] or state["last_model_path"] or folder):  # A branch has none yet.
         return {}
     return state | {"best_k_models": {path: v for path, v in state["best_k_models"].items() if disk.exists(path)}}
+
+
+def _logged_score(callback: ModelCheckpoint, path: str, step: int, run_dir: Path) -> State:
+    """Version 0.2's best file does not record its score, and may be newer than the run's checkpoint."""
+    files = run_dir.glob("metrics.csv*") if callback.save_top_k == 1 else ()
+    scores = [score for file in files for score in logged_values(file, step, str(callback.monitor))]
+    if not scores:
+        return {}
+    score = torch.tensor(min(scores) if callback.mode == "min" else max(scores), dtype=torch.float64)
+    paths = {"best_model_path": path, "kth_best_model_path": path}
+    return paths | {"best_model_score": score, "kth_value": score, "best_k_models": {path: score}}
 
 
 def _moved(state: State, dirpath: str) -> State:
