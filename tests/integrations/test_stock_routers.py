@@ -1,9 +1,12 @@
 """Each family is balanced in its own way, or refused."""
 
+import functools
+
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from mhc.errors import UsageError
 from mhc.integrations.transformers import upcycle_model
@@ -133,6 +136,26 @@ def test_a_loss_that_only_the_config_declares(family, key):
         chosen = probabilities.topk(model.config.num_experts_per_tok).indices.flatten()
         wanted += 8 * (chosen.bincount(minlength=8) / len(chosen) * probabilities.mean(0)).sum()
     assert_close(routers.loss(output), 0.25 * wanted.float())
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["deepseek_v3", "llama4_text", "mixtral"])
+def test_recomputed_blocks_give_the_same_gradients_and_biases(family, compiled):
+    def run(model):
+        routers = StockRouters(model.train())
+        for seed in range(3):
+            with routers.recording():
+                output = model(survey.tokens(seed=seed), use_cache=False, **routers.forward_kwargs)
+            balance = routers.loss(output)
+            (output.logits.square().mean() + (0 if balance is None else 100 * balance)).backward()
+            routers.update()
+        return {name: p.grad for name, p in model.named_parameters()}, biases(model)
+
+    model = survey.model(family, num_hidden_layers=2)
+    for layer in model.model.layers:
+        forward = torch.compile(layer.forward, backend="aot_eager") if compiled else layer.forward
+        layer.forward = functools.partial(checkpoint, forward, use_reentrant=False)
+    assert_close(run(model), run(survey.model(family, num_hidden_layers=2)), atol=1e-5, rtol=1e-4)
 
 
 def test_a_declared_zero_trains_without_balancing():

@@ -5,6 +5,9 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from mhc import adapters
+from mhc.adapters.pretrained import StockObjective
+from mhc.data.tokenizer_config import read_declared
 from mhc.errors import UsageError
 from mhc.integrations.transformers import add_hyper_connections, traits, upcycle_model
 from tests.integrations import survey, tiny
@@ -30,10 +33,10 @@ def test_a_family_that_sees_the_future_is_refused(family):
     model = survey.model(family)
     model.config.get_text_config().router_aux_loss_coef = 0.0
     try:
-        traits.check_causal(model)
+        StockObjective(model).check(survey.tokens(1, 8), survey.VOCAB, False)
         refused = False
-    except UsageError:
-        refused = True
+    except UsageError as error:
+        refused = "sees the tokens" in str(error)
     assert refused == sees_the_future(model)
     assert refused or family != "bert"
 
@@ -76,7 +79,7 @@ def assert_cast_as_loaded(model, folder, dtype):
     wanted = {name: dtype if t.dtype == torch.bfloat16 else t.dtype for name, t in tensors(loaded).items()}
     wanted |= {name: torch.float32 for name in wanted if name.endswith(survey.SELECTION_BIASES)}
     before = {name: tensor.clone() for name, tensor in tensors(model).items()}
-    traits.cast(model, dtype)
+    adapters.from_model_config({"pretrained": model.config.to_dict()}).cast(model, dtype)
     assert {name: tensor.dtype for name, tensor in tensors(model).items()} == wanted
     assert_close(tensors(model), {name: tensor.to(wanted[name]) for name, tensor in before.items()}, rtol=0, atol=0)
 
@@ -97,15 +100,14 @@ def test_our_own_layers_keep_theirs_also_on_the_meta_device(tmp_path):
 
 
 @pytest.mark.parametrize("family", survey.cases("gemma3", "llama"))
-def test_stop_tokens_are_those_that_generate_would_use(family):
-    config = survey.config(family)
-    declared = GenerationConfig.from_model_config(config).eos_token_id
-    wanted = [] if declared is None else [declared] if isinstance(declared, int) else declared
-    assert traits.stop_tokens(config)[: len(wanted)] == [token for token in dict.fromkeys(wanted) if token >= 0]
-
-
-def test_stop_tokens_join_both_configs():
-    config = tiny.config("llama", eos_token_id=[0, 7])
-    assert traits.stop_tokens(config, GenerationConfig(eos_token_id=[9, 7])) == [9, 7, 0]
-    assert traits.stop_tokens(tiny.config("llama", eos_token_id=0), GenerationConfig()) == [0]
-    assert traits.stop_tokens(tiny.config("llama")) == []
+def test_stop_tokens_are_those_at_which_generate_stops(tmp_path, family):
+    """From the model's config alone, then from a generation config beside it."""
+    model = survey.model(family)
+    for generation in (None, GenerationConfig(eos_token_id=[9, 7])):
+        model.save_pretrained(tmp_path)
+        (tmp_path / "generation_config.json").unlink(missing_ok=True)
+        if generation:
+            generation.save_pretrained(tmp_path)
+        stops = AutoModelForCausalLM.from_pretrained(tmp_path).generation_config.eos_token_id
+        wanted = [] if stops is None else [stops] if isinstance(stops, int) else stops
+        assert read_declared(tmp_path).ids("eos_token_id") == wanted

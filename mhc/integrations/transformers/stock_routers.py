@@ -6,7 +6,7 @@ or its config only declares; or both.
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -88,12 +88,8 @@ class StockRouters:
         self._routers = find_routers(self._model)
         self._rule = LossFreeBias(bias_rate)
         self._loads: dict[str, Tensor] = {}
-        self._losses: list[Tensor] = []
-        self._hooks: list[Any] = []
+        self._routings: list[tuple[Tensor, Tensor, Tensor | None]] = []
         self.moves_bias = any(router.bias_name for router in self._routers)
-        for router in self._routers:
-            if router.bias_name:  # Loading unfreezes one that is a parameter, which weight decay would then shrink.
-                self._bias(router.bias_name).requires_grad_(False)
 
         config = self._model.config.get_text_config(decoder=True)
         computed, declared = _loss_weight(self._model), _loss_weight(config)
@@ -111,6 +107,15 @@ class StockRouters:
                 f"cannot balance the experts of {what}, which does not declare its routers: to train it with no "
                 "balancing, set router_aux_loss_coef to 0 in its config.json"
             )
+
+        needs_logits = self.weight and not self.computes_loss
+        self._observed = [router for router in self._routers if router.bias_name or needs_logits]
+        for router in self._observed:
+            if not layers.replaced(router.module):
+                layers.check_replaceable(router.module)
+                layers.replace_forward(router.module, _observed_forward)
+            if router.bias_name:  # Loading may unfreeze one that is a parameter, which never gets a gradient.
+                self._bias(router.bias_name).requires_grad_(False)
 
     def __bool__(self) -> bool:
         return bool(self._routers)
@@ -131,23 +136,21 @@ class StockRouters:
 
     def start(self, mask: Tensor | None = None) -> None:
         """Enter `recording`, for callers that have only hooks."""
-        self.stop()
-        self._losses.clear()
-        for router in self._routers:
-            if router.bias_name:
-                self._hooks.append(router.module.register_forward_hook(functools.partial(self._count, router, mask)))
-            elif self.weight and not self.computes_loss:
-                self._hooks.append(router.module.register_forward_hook(functools.partial(self._score, router, mask)))
+        self._routings.clear()
+        for router in self._observed:
+            observer = self._count if router.bias_name else self._keep
+            vars(router.module)["observer"] = functools.partial(observer, router, mask)
 
     def stop(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        for router in self._observed:
+            vars(router.module).pop("observer", None)
 
     def loss(self, output: Any) -> Tensor | None:
         """The weighted balance loss of the forward that gave `output`, a mean over its tokens; or None."""
         if not self.weight:
             return None
-        losses, self._losses = [output.aux_loss] if self.computes_loss else self._losses, []
+        losses = [output.aux_loss] if self.computes_loss else [_switch_loss(*routing) for routing in self._routings]
+        self._routings.clear()
         if not losses or losses[0] is None:
             raise UsageError("a balance loss needs a forward inside recording(), with forward_kwargs")
         trained = any(_trains(router.module) for router in self._routers)
@@ -199,28 +202,46 @@ class StockRouters:
             shift = distribute_tensor(shift, bias.device_mesh, bias.placements, src_data_rank=None)  # type: ignore[attr-defined]
         bias += shift
 
-    def _count(self, router: StockRouter, mask: Tensor | None, module: nn.Module, args: Any, output: Any) -> None:
+    def _count(self, router: StockRouter, mask: Tensor | None, output: Any) -> None:
         assert router.bias_name
         assert router.num_experts
         if (at := _choice_index(output)) is None:
-            raise versions.moved(f"{type(module).__name__} does not return the experts that it chose")
+            raise versions.moved(f"{type(router.module).__name__} does not return the experts that it chose")
         weights, chosen = (part.detach().flatten(0, -2) for part in output[at - 1 : at + 1])
         counted = (weights != 0) & (chosen < router.num_experts) & _real(mask, chosen).reshape(-1, 1)
         load = _slots(chosen.flatten() * counted.flatten(), counted.flatten(), router.num_experts)
         self._loads[router.bias_name] = self._loads.get(router.bias_name, 0) + load
 
-    def _score(self, router: StockRouter, mask: Tensor | None, module: nn.Module, args: Any, output: Any) -> None:
-        """A layer's `E * sum_e f[e] * P[e]`, as in the Switch Transformer and DeepSeek-V2: 1 when the load is even."""
-        logits = output[router.logits_index].flatten(0, -2).float()
-        # Some families record probabilities under the name of logits.
-        normalised = (logits >= 0).all() & ((logits.sum(-1) - 1).abs() < 0.01).all()
-        probabilities = torch.where(normalised, logits, logits.softmax(-1))
-        at = _choice_index(output)
-        chosen = logits.topk(getattr(module, "top_k", 1)).indices if at is None else output[at].flatten(0, -2)
-        real = _real(mask, chosen).reshape(-1, 1)
-        load = _slots(chosen.flatten(), real.expand_as(chosen).flatten(), logits.shape[1])
-        mean = (probabilities * real).sum(0) / real.sum().clamp(min=1)
-        self._losses.append(len(load) * (load / load.sum().clamp(min=1) * mean).sum())
+    def _keep(self, router: StockRouter, mask: Tensor | None, output: Any) -> None:
+        """The loss is computed later: what it saved for backward here would be missing in a recomputation."""
+        logits, at = output[router.logits_index], _choice_index(output)
+        chosen = logits.detach().topk(getattr(router.module, "top_k", 1)).indices if at is None else output[at]
+        self._routings.append((logits, chosen, mask))
+
+
+def _observed_forward(router: nn.Module, own_forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """No forward hook would do: `torch.compile` reuses a graph that it traced while the hook was absent."""
+    output = own_forward(*args, **kwargs)
+    _tell_observer(router, output)
+    return output
+
+
+@torch.compiler.disable
+def _tell_observer(router: nn.Module, output: Any) -> None:
+    if observer := vars(router).get("observer"):
+        observer(output)
+
+
+def _switch_loss(logits: Tensor, chosen: Tensor, mask: Tensor | None) -> Tensor:
+    """A layer's `E * sum_e f[e] * P[e]`, as in the Switch Transformer and DeepSeek-V2: 1 when the load is even."""
+    logits, chosen = logits.flatten(0, -2).float(), chosen.flatten(0, -2)
+    # Some families record probabilities under the name of logits.
+    normalised = (logits >= 0).all() & ((logits.sum(-1) - 1).abs() < 0.01).all()
+    probabilities = torch.where(normalised, logits, logits.softmax(-1))
+    real = _real(mask, chosen).reshape(-1, 1)
+    load = _slots(chosen.flatten(), real.expand_as(chosen).flatten(), logits.shape[1])
+    mean = (probabilities * real).sum(0) / real.sum().clamp(min=1)
+    return len(load) * (load / load.sum().clamp(min=1) * mean).sum()
 
 
 def _loss_weight(holder: Any) -> float | None:

@@ -2,28 +2,16 @@
 
 import copy
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mhc.errors import UsageError
 from mhc.integrations.transformers import layers, private
 from mhc.integrations.transformers.stock_routers import find_routers
 
 # Longer than the spans that some attentions compress into one key, such as DeepSeek-V4's 128.
 FIRST_DOCUMENT, SECOND_DOCUMENT = 130, 6
-
-
-def stop_tokens(config: Any, generation_config: Any = None) -> list[int]:
-    """Every id that is declared to end a text, once each, with the generation config's first."""
-    ids: list[int] = []
-    for source in (generation_config, config, config.get_text_config(decoder=True)):
-        declared = getattr(source, "eos_token_id", None)
-        ids += [declared] if isinstance(declared, int) else declared or ()
-    return [token for token in dict.fromkeys(ids) if token >= 0]
 
 
 def fp32_names(model: Any, dtype: torch.dtype) -> set[str]:
@@ -41,26 +29,6 @@ def fp32_names(model: Any, dtype: torch.dtype) -> set[str]:
     return {name for name, tensor in _tensors(model) if name in wide and tensor.is_floating_point()}
 
 
-def cast(model: Any, dtype: torch.dtype) -> Any:
-    """Cast all but `fp32_names` to `dtype`, in place. `model.to(dtype)` would round rotary frequencies and biases."""
-    wide = fp32_names(model, dtype)
-    for name, tensor in _tensors(model):
-        if tensor.is_floating_point():
-            tensor.data = tensor.data.to(torch.float32 if name in wide else dtype)
-    return model
-
-
-def check_causal(model: Any) -> None:
-    """Refuse a model whose prediction depends on later tokens, as BERT's does."""
-    with _probing(model):
-        _, gradient = _dependence(model, _tokens(model, 8), slice(0, 4))
-    if gradient[4:].any():
-        raise UsageError(
-            f"this {type(model).__name__} ({model.config.model_type}) sees the tokens that it is to predict, as an "
-            "encoder does, so its next-token loss means nothing: use a causal language model"
-        )
-
-
 def masks_documents(model: Any) -> bool:
     """Whether a row's documents are each read as if alone, given `position_ids` that restart at each.
 
@@ -72,7 +40,7 @@ def masks_documents(model: Any) -> bool:
     ids = _tokens(model, min(length, limit) if limit > 0 else length)
     first = ids.shape[1] - min(SECOND_DOCUMENT, ids.shape[1] // 2)
     positions = torch.cat([torch.arange(first), torch.arange(ids.shape[1] - first)])[None].to(ids.device)
-    with _probing(model):
+    with layers.evaluating(model), torch.random.fork_rng(devices=[]), torch.enable_grad():
         try:
             packed, gradient = _dependence(model, ids, slice(first, None), position_ids=positions)
         except TypeError:  # It takes no position_ids.
@@ -92,12 +60,6 @@ def _tokens(model: Any, length: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(len(weight) // 4, len(weight) // 2 + 1, (1, length), generator=generator, device="cpu")
     return ids.to(weight.device)
-
-
-@contextmanager
-def _probing(model: nn.Module) -> Iterator[None]:
-    with layers.evaluating(model), torch.random.fork_rng(devices=[]), torch.enable_grad():
-        yield
 
 
 def _dependence(model: Any, ids: Tensor, where: slice, **keywords: Any) -> tuple[Tensor, Tensor]:
