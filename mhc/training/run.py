@@ -32,6 +32,7 @@ from mhc.training.checkpoint.callback import Checkpoints
 from mhc.training.checkpoint.inherit import config_from_values, resumed_checkpoint
 from mhc.training.checkpoint.init_from import read_initial_weights
 from mhc.training.checkpoint.run_dir import RunFolder
+from mhc.training.data import TextData
 from mhc.training.distribution import check_layout
 from mhc.training.hardware import Hardware, choose_hardware, reset_peak_memory
 from mhc.training.launch.cluster import ranks_together
@@ -41,7 +42,6 @@ from mhc.training.launch.signals import outliving_the_reader
 from mhc.training.module import LanguageModel
 from mhc.training.oom import check_batch_memory, check_model_memory, explained_if_out_of_memory
 from mhc.training.optim import hidden_matrices
-from mhc.training.validation import RunData
 
 
 def train(config: Config | Mapping[str, Any], callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def train(config: Config | Mapping[str, Any], callbacks: Sequence[Callback] = ()
     layout = check_layout(config, 0, hardware.world_size)
     start = resumed_checkpoint(config.resume, config.run_dir)
     resumed = None if start is None else read_checkpoint(start, verify=False)
-    stored = _stored_model(config, resumed)
+    header, stored = None if resumed is None else resumed.header, _stored_model(config, resumed)
     _describe(config, None, stored, layout, hardware)  # The model's mistakes should not wait for the corpus.
     loggers, configured = Loggers(config, RunFolder(str(config.run_dir))), build_callbacks(config)
     if hardware.world_size > 1 and not started_as_a_rank():
@@ -69,11 +69,11 @@ def train(config: Config | Mapping[str, Any], callbacks: Sequence[Callback] = ()
                 "or start the ranks with torchrun"
             )
         if hardware.num_nodes == 1:  # With no other node to meet, tokenise here, on all cores.
-            _describe(config, RunData(config).vocab_size, stored, layout, hardware)
+            _describe(config, TextData(config, header).vocab_size, stored, layout, hardware)
         return launch(train, config, len(hardware.local_devices), hardware.num_nodes)
 
     with outliving_the_reader(), ranks_together(hardware) as fail_fast, explained_if_out_of_memory():
-        data = RunData(config)
+        data = TextData(config, header)
         module = LanguageModel(config, _describe(config, data.vocab_size, stored, layout, hardware))
         module.build(data, hardware, None if stored is None else stored.read)
         del resumed, stored  # They keep their files open, which a later checkpoint may delete.
@@ -138,7 +138,7 @@ def _with_averaging(module: LanguageModel, own: list[Callback]) -> list[Callback
 
 def _fit(
     module: LanguageModel,
-    data: RunData,
+    data: TextData,
     hardware: Hardware,
     loggers: Loggers,
     first: list[Callback],

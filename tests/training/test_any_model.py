@@ -28,6 +28,7 @@ TRAINED = IDS[: -round(len(IDS) * 0.006)].numpy()
 SHAPE = {"vocab_size": 260, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 SHAPE |= {"num_key_value_heads": 1, "head_dim": 8, "intermediate_size": 16, "max_position_embeddings": 32}
 EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+V3_BIAS = torch.tensor([3.001, 1.001, 2.001, 0.001])  # Experts 0 and 2 get every token.
 
 
 def custom(name, *words):
@@ -236,7 +237,7 @@ def test_init_from_a_pretrained_run_needs_neither_its_source_nor_its_settings(tm
 @pytest.mark.parametrize("family", survey.cases("gptj", "gemma2"))
 def test_a_stored_model_of_any_family_loads_with_its_logits(family):
     model, ids = survey.model(family), survey.tokens()
-    model_config = {"pretrained": model.config.to_dict(), "upcycle": None, "connections": None}
+    model_config = {"pretrained": survey.config(family).to_dict(), "upcycle": None, "connections": None}
     loaded = adapters.from_model_config(model_config).load(model.state_dict())
     with torch.no_grad():
         assert torch.equal(loaded(ids, use_cache=False).logits, model(ids, use_cache=False).logits)
@@ -279,23 +280,35 @@ def test_a_pretrained_run_keeps_the_generation_config_and_resumes_without_its_so
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
-def test_deepseek_v3_s_bias_moves_against_the_load_and_stays_fp32_with_the_frequencies(tmp_path, precision):
+def deepseek_v3():
     shape = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
     shape |= {"moe_intermediate_size": 8, "kv_lora_rank": 8, "q_lora_rank": 8, "num_key_value_heads": 2}
     model = tiny("deepseek_v3", **shape, qk_rope_head_dim=8, qk_nope_head_dim=8, v_head_dim=8)
-    start = model.model.layers[0].mlp.gate.e_score_correction_bias
-    start.data = torch.tensor([3.001, 1.001, 2.001, 0.001])  # Experts 0 and 2 get every token.
-    model.save_pretrained(tmp_path / "v3")
+    model.model.layers[0].mlp.gate.e_score_correction_bias.copy_(V3_BIAS)
+    return model
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_deepseek_v3_s_bias_moves_against_the_load_and_stays_fp32_with_the_frequencies(tmp_path, precision):
+    (model := deepseek_v3()).save_pretrained(tmp_path / "v3")
     seen = []
     watch = During(
         [1], lambda module: seen.extend([module.model.model.rotary_emb.inv_freq, module.model.lm_head.weight])
     )
     job(tmp_path / "run", watch, words=pretrained(tmp_path / "v3"), trainer__max_steps=2, trainer__precision=precision)
     bias = tensors(tmp_path / "run")["model.layers.0.mlp.gate.e_score_correction_bias"]
-    torch.testing.assert_close(bias, start + 2e-3 * torch.tensor([-1, 1, -1, 1]), rtol=0, atol=1e-6)
+    torch.testing.assert_close(bias, V3_BIAS + 2e-3 * torch.tensor([-1, 1, -1, 1]), rtol=0, atol=1e-6)
     torch.testing.assert_close(seen[0], model.model.rotary_emb.inv_freq, rtol=0, atol=0)
     assert seen[1].dtype == (torch.bfloat16 if precision == "bf16-true" else torch.float32)
+
+
+@pytest.mark.slow
+def test_two_ranks_move_deepseek_v3_s_bias_as_one_does(tmp_path):
+    deepseek_v3().save_pretrained(tmp_path / "v3")
+    changes = {"words": pretrained(tmp_path / "v3"), "trainer__max_steps": 2, "checkpoint_blocks": True}
+    job(tmp_path / "one", optim__eps=1e-3, **changes)
+    job(tmp_path / "two", optim__eps=1e-3, trainer__devices=2, parallel__shard=2, **changes)
+    torch.testing.assert_close(tensors(tmp_path / "two"), tensors(tmp_path / "one"), rtol=0, atol=2e-5)
 
 
 def test_a_custom_model_s_frequencies_and_router_bias_stay_fp32():

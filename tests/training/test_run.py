@@ -145,7 +145,14 @@ def test_a_step_with_no_target_is_finite(tmp_path, words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [{"parallel__experts": 2}, {"parallel__stages": 2}])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"parallel__experts": 2},
+        {"parallel__stages": 2},
+        {"parallel__shard": 2, "parallel__reduce_every_micro_batch": True},
+    ],
+)
 def test_ranks_with_unequal_targets_train_as_one_process(tmp_path, layout):
     changes = {"words": ("+callbacks.mask._target_=tests.training.nets.Masking",), "model__quant": "none"}
     changes |= {"trainer__max_steps": 3, "optim__eps": 1e-3}
