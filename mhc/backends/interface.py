@@ -31,13 +31,15 @@ OPS = {
     "grouped_mm": ("grouped_mm", "grouped_mm_weight"),
     "quantized_mm": ("quantize_rows", "quantize_weight", "quantized_mm"),
 }
-# The reference model's other layers. Only the CPU has kernels of ours for them: elsewhere torch's are fused already.
+# The reference model's other layers. A back end has kernels for those that torch does not fuse on its device.
 MODEL_OPS = {
     "rms_norm": ("rms_norm", "rms_norm_backward"),
     "attention": ("attention", "attention_backward"),
     "matmul": ("matmul",),
     "top_k": ("top_k",),
     "cross_entropy": ("cross_entropy",),
+    "rotate_qk": ("rotate_qk", "rotate_qk_backward"),
+    "varlen_attention": ("varlen_attention", "varlen_attention_backward"),
 }
 KINDS = ("mhc", "hc", "identity", "lite")
 HALF = (torch.float16, torch.bfloat16)
@@ -60,7 +62,7 @@ class Call(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     tokens: int  # rows, for swiglu and the matmuls
-    dim: int = 0  # the hidden width for swiglu; the input width for a matmul
+    dim: int = 0  # the hidden width for swiglu; the input width for a matmul; a head's for attention
     streams: int = 0
     kind: str = "mhc"
     iters: int = 20
@@ -73,6 +75,9 @@ class Call(NamedTuple):
     out_dim: int = 0  # of a matmul
     single_pass: bool = False  # write_read is given the previous connection's pre
     branch_dtype: torch.dtype | None = None  # of the y that is written
+    heads: int = 0  # of rotate_qk and varlen_attention
+    kv_heads: int = 0
+    norm_dtype: torch.dtype | None = None  # of the weight of an RMSNorm, or of rotate_qk's if it has QK norm
 
 
 class Mixing(NamedTuple):

@@ -20,7 +20,8 @@ from mhc.backends.cpu.streams import (
 )
 from mhc.backends.interface import Call
 
-OPS = (*interface.OPS, *interface.MODEL_OPS)
+# Its attention kernel rotates as it goes.
+OPS = (*interface.OPS, *(op for op in interface.MODEL_OPS if op not in ("rotate_qk", "varlen_attention")))
 CASTS_WEIGHTS = True
 STREAM_OPS = ("sinkhorn", "read_streams", "write_streams", "write_read")
 SOURCES = {"dispatch": "routing", "combine": "routing", "top_k": "routing", "swiglu": "experts"}

@@ -12,6 +12,7 @@ from mhc.backends.portable.dense import (
 from mhc.backends.portable.doubly_stochastic import sinkhorn, sinkhorn_backward
 from mhc.backends.portable.experts import grouped_mm, grouped_mm_weight, swiglu, swiglu_backward
 from mhc.backends.portable.quantized import quantize_rows, quantize_weight, quantized_mm
+from mhc.backends.portable.rotary import rotate_qk, rotate_qk_backward
 from mhc.backends.portable.routing import combine, combine_backward, dispatch, top_k
 from mhc.backends.portable.streams import (
     mix_backward,
@@ -22,6 +23,7 @@ from mhc.backends.portable.streams import (
     write_read,
     write_read_backward,
 )
+from mhc.backends.portable.varlen import varlen_attention, varlen_attention_backward
 
 OPS = (*interface.OPS, *interface.MODEL_OPS)
 
@@ -44,11 +46,15 @@ __all__ = [
     "read_backward",
     "rms_norm",
     "rms_norm_backward",
+    "rotate_qk",
+    "rotate_qk_backward",
     "sinkhorn",
     "sinkhorn_backward",
     "swiglu",
     "swiglu_backward",
     "top_k",
+    "varlen_attention",
+    "varlen_attention_backward",
     "write",
     "write_backward",
     "write_read",
