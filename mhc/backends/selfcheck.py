@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mhc.backends import portable
 from mhc.backends.interface import HALF, Call
-from mhc.backends.trials import Trial, trial
+from mhc.backends.samples import Trial, trial
 
 __all__ = ["distance", "error", "fault", "small", "tolerance", "trial", "variant"]
 

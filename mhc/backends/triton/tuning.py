@@ -22,7 +22,7 @@ import triton.testing
 from filelock import FileLock
 from torch import Tensor
 
-from mhc.backends import selfcheck, trials
+from mhc.backends import samples, selfcheck
 from mhc.backends.interface import Call
 from mhc.files import atomic_write, cache_dir
 
@@ -67,10 +67,10 @@ def prepare(backend: ModuleType, call: Call) -> None:
     try:
         try:
             _local.phase = "looking"
-            trials.trial(selfcheck.small(call))(backend)
+            samples.trial(selfcheck.small(call))(backend)
         except _UntunedError:
             _local.phase = "timing"
-            trials.trial(_large(call))(backend)
+            samples.trial(_large(call))(backend)
     except Exception as failure:  # Out of memory, or a broken kernel, which its own first use will report.
         _warn(f"{call.op} could not be tuned, and takes the default tiles: {type(failure).__name__}: {failure}")
     finally:

@@ -1,12 +1,15 @@
-"""Made-up inputs for each op, and every way in which the layers call its functions, forward and backward.
+"""Each op's sample inputs, and every way in which the layers call its functions, forward and backward.
 
-An argument left out, or a tensor in another layout, can mean another compiled kernel. So a trial makes each such call.
+This is the one description of an op. The first-use check, Triton's tuning and `mhc doctor` all run it, on a back end
+and on `portable`, which the doctor gives float64. So a sample passes every tensor as an argument, and its results
+are tensors or None. An argument left out, or a tensor in another layout, can mean another compiled kernel.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +19,28 @@ from mhc.backends.interface import Bins, Call, Mixing, part_sizes
 Trial = Callable[[ModuleType], Sequence[Tensor | None]]
 
 
+Sample = Callable[[Call, "_Inputs"], Trial]
+_SAMPLES: dict[str, tuple[Sample, tuple[dict[str, Any], ...]]] = {}
+
+
+def sample(op: str, *forms: dict[str, Any]) -> Callable[[Sample], Sample]:
+    """Describe an op. Each form is the fields in which a call that `mhc doctor` makes differs from its usual one."""
+
+    def register(function: Sample) -> Sample:
+        _SAMPLES[op] = function, forms or ({},)
+        return function
+
+    return register
+
+
 def trial(call: Call) -> Trial:
     """A function that runs the call's op on any back end, with the same inputs."""
-    return _TRIALS[call.op](call, _Inputs(call))
+    return _SAMPLES[call.op][0](call, _Inputs(call))
+
+
+def forms() -> dict[str, tuple[dict[str, Any], ...]]:
+    """For each op, the forms that `sample` was given. The first is the one that most models use."""
+    return {op: each for op, (_, each) in _SAMPLES.items()}
 
 
 class _Inputs:
@@ -65,6 +87,7 @@ class _Inputs:
         return [stored.mT, stored.mT.contiguous()]
 
 
+@sample("sinkhorn", {"dtype": torch.float32})
 def _sinkhorn(call: Call, draw: _Inputs) -> Trial:
     logits, grad = (draw.fp32(call.tokens, call.streams, call.streams) for _ in range(2))
     return lambda b: [
@@ -79,6 +102,7 @@ def _through_write(call: Call, draw: _Inputs) -> list[tuple[Tensor | None, Tenso
     return list(itertools.product([None, draw.fp32(t, n, n)], [draw.data(t, n, call.dim), None]))
 
 
+@sample("read_streams")
 def _read(call: Call, draw: _Inputs) -> Trial:
     t, n, dim, mixing = call.tokens, call.streams, call.dim, Mixing(call.kind, call.iters)
     inputs, grads = (draw.data(t, n, dim), *draw.connection()), (draw.data(t, dim), draw.fp32(t, n))
@@ -94,6 +118,7 @@ def _read(call: Call, draw: _Inputs) -> Trial:
     return run
 
 
+@sample("write_streams")
 def _write(call: Call, draw: _Inputs) -> Trial:
     t, n, dim = call.tokens, call.streams, call.dim
     x, grad, y = draw.data(t, n, dim), draw.data(t, n, dim), draw.branch()
@@ -105,6 +130,7 @@ def _write(call: Call, draw: _Inputs) -> Trial:
     ]
 
 
+@sample("write_read", {}, {"single_pass": True})
 def _write_read(call: Call, draw: _Inputs) -> Trial:
     t, n, dim, mixing = call.tokens, call.streams, call.dim, Mixing(call.kind, call.iters)
     x, parameters, pairs = draw.data(t, n, dim), draw.connection(), _through_write(call, draw)
@@ -125,6 +151,9 @@ def _write_read(call: Call, draw: _Inputs) -> Trial:
     return run
 
 
+@sample(
+    "dispatch", {}, {"quant": "int8"}, {"quant": "fp8"}, {"quant": "int8", "smoothed": True}, {"quant": "int8-static"}
+)
 def _dispatch(call: Call, draw: _Inputs) -> Trial:
     bins = call.bins
     assert bins is not None
@@ -147,6 +176,7 @@ def _dispatch(call: Call, draw: _Inputs) -> Trial:
     return run
 
 
+@sample("combine")
 def _combine(call: Call, draw: _Inputs) -> Trial:
     slots = call.tokens * call.top_k
     rows, grad = draw.data(slots, call.dim), draw.data(call.tokens, call.dim)
@@ -155,12 +185,14 @@ def _combine(call: Call, draw: _Inputs) -> Trial:
     return lambda b: [b.combine(rows, dest, weights), *b.combine_backward(grad, rows, dest, weights)]
 
 
+@sample("swiglu", {}, {"clamped": True})
 def _swiglu(call: Call, draw: _Inputs) -> Trial:
     pre, grad = draw.data(call.tokens, 2 * call.dim), draw.data(call.tokens, call.dim)
     weights, limit = draw.fp32(call.tokens), 1.5 if call.clamped else None
     return lambda b: [b.swiglu(pre, limit), *b.swiglu_backward(grad, pre, weights, limit)]
 
 
+@sample("grouped_mm")
 def _grouped_mm(call: Call, draw: _Inputs) -> Trial:
     rows, grad = draw.data(call.tokens, call.dim), draw.data(call.tokens, call.out_dim)
     layouts, masters, counts = draw.matrices(call.dtype), draw.matrices(torch.float32), draw.counts()
@@ -177,6 +209,7 @@ def _grouped_mm(call: Call, draw: _Inputs) -> Trial:
     return run
 
 
+@sample("quantized_mm", {"quant": "int8"}, {"quant": "fp8"})
 def _quantized_mm(call: Call, draw: _Inputs) -> Trial:
     rows, counts = draw.data(call.tokens, call.dim), draw.counts()
     # Under autocast, the weights are quantised from their fp32 masters.
@@ -190,6 +223,7 @@ def _quantized_mm(call: Call, draw: _Inputs) -> Trial:
     return run
 
 
+@sample("rms_norm")
 def _rms_norm(call: Call, draw: _Inputs) -> Trial:
     x, grad, weight = draw.data(call.tokens, call.dim), draw.data(call.tokens, call.dim), draw.data(call.dim)
 
@@ -200,6 +234,7 @@ def _rms_norm(call: Call, draw: _Inputs) -> Trial:
     return run
 
 
+@sample("attention", {"dim": 64})
 def _attention(call: Call, draw: _Inputs) -> Trial:
     half = max(1, call.dim // 2)
     qkv, grad, angles = (
@@ -216,6 +251,7 @@ def _attention(call: Call, draw: _Inputs) -> Trial:
     return run
 
 
+@sample("matmul")
 def _matmul(call: Call, draw: _Inputs) -> Trial:
     rows, depth = max(call.tokens, 37), call.dim or 300  # One kernel serves every width, so a layer's call names none.
     left, right, start = draw.data(rows, depth), draw.data(depth, 50), draw.data(rows, 50)
@@ -227,29 +263,13 @@ def _matmul(call: Call, draw: _Inputs) -> Trial:
     ]
 
 
+@sample("top_k")
 def _top_k(call: Call, draw: _Inputs) -> Trial:
     scores = draw.data(call.tokens, call.dim).round()  # with ties
     return lambda b: [b.top_k(scores, call.top_k).int()]
 
 
+@sample("cross_entropy")
 def _cross_entropy(call: Call, draw: _Inputs) -> Trial:
     logits, targets = 3 * draw.data(call.tokens, call.dim), draw.fp32(call.tokens, call.dim).argmax(-1)
     return lambda b: b.cross_entropy(logits.clone(), targets)
-
-
-_TRIALS = {
-    "rms_norm": _rms_norm,
-    "attention": _attention,
-    "matmul": _matmul,
-    "top_k": _top_k,
-    "cross_entropy": _cross_entropy,
-    "sinkhorn": _sinkhorn,
-    "read_streams": _read,
-    "write_streams": _write,
-    "write_read": _write_read,
-    "dispatch": _dispatch,
-    "combine": _combine,
-    "swiglu": _swiglu,
-    "grouped_mm": _grouped_mm,
-    "quantized_mm": _quantized_mm,
-}
