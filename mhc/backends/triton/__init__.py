@@ -19,7 +19,7 @@ MOST_EXPERTS = 1023  # of torch's grouped matmul
 MOST_INT8_TERMS = (2**31 - 1) // 127**2
 
 _FUNCTIONS = {
-    "stochastic": interface.OPS["sinkhorn"],
+    "doubly_stochastic": interface.OPS["sinkhorn"],
     "reading": ("read", "read_backward", "write_read", "write_read_backward"),
     "streams": interface.OPS["write_streams"],
     "dispatching": interface.OPS["dispatch"],
