@@ -1,0 +1,29 @@
+// Makes a CPU build of torch take CUDA for its accelerator. Autograd otherwise aborts on a fake CUDA tensor.
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+namespace at {
+
+struct OneIdleDevice : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
+  static Device only() { return {kCUDA, 0}; }
+  static Stream queue() { return Stream(Stream::DEFAULT, only()); }
+
+  Device getDevice() const override { return only(); }
+  Device exchangeDevice(Device) const override { return only(); }
+  Stream getStream(Device) const noexcept override { return queue(); }
+  Stream getDefaultStream(Device) const override { return queue(); }
+  Stream exchangeStream(Stream) const noexcept override { return queue(); }
+  void record(void**, const Stream&, DeviceIndex, EventFlag) const override {}
+  void block(void*, const Stream&) const override {}
+};
+C10_REGISTER_GUARD_IMPL(CUDA, OneIdleDevice);
+
+struct CUDAHooks : CUDAHooksInterface {
+  explicit CUDAHooks(CUDAHooksArgs) {}
+  bool isBuilt() const override { return true; }
+  bool hasPrimaryContext(DeviceIndex) const override { return true; }
+  void init() const override {}
+};
+REGISTER_CUDA_HOOKS(CUDAHooks);
+
+}  // namespace at
