@@ -97,7 +97,7 @@ def section(schema: type[T]) -> T:
 
 def keys_of(schema: Any, prefix: str = "") -> dict[str, Key]:
     """A dataclass's keys, those of its sections included, under their dotted names."""
-    keys = {}
+    keys: dict[str, Key] = {}
     for field in dataclasses.fields(schema):
         if "section" in field.metadata:
             keys |= keys_of(field.metadata["section"], f"{prefix}{field.name}.")

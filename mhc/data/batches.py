@@ -1,8 +1,9 @@
 """Batches: windows of tokens as inputs and targets, their documents, and the validation split."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,10 +30,14 @@ class Batch(NamedTuple):
     def split(self, size: int) -> list["Batch"]:
         """Micro-batches of `size` sequences."""
         starts = range(0, len(self.inputs), size)
-        return [self._make(None if part is None else part[i : i + size] for part in self) for i in starts]
+        return [self._map(itemgetter(slice(start, start + size))) for start in starts]
 
     def to(self, device: torch.device | str) -> "Batch":
-        return self._make(None if part is None else part.to(device) for part in self)
+        return self._map(lambda part: part.to(device))
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        parts: list[Any] = [None if part is None else function(part) for part in self]
+        return Batch(*parts)
 
 
 def split(tokens: Tokens, val_fraction: float, seq_len: int) -> tuple[Tokens, Tokens]:

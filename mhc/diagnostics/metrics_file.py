@@ -96,6 +96,7 @@ class MetricsFile:
         """Keep the rows up to `step`. Later ones move to the file `superseded`: the run takes those steps again."""
         self.path, self.columns, self.superseded = path, list(columns), superseded
         self.waiting: list[Mapping[str, float]] = []
+        self._last_line = ""
         self._rewrite(step)
 
     def add(self, row: Mapping[str, float]) -> None:

@@ -152,7 +152,7 @@ class SinglePassForm(HyperForm):
 class Carrying(SinglePassSequential):
     """A single-pass stack that leaves the collapse to its form."""
 
-    def forward(self, state: State, context: Context) -> State:  # type: ignore[override]
+    def forward(self, state: State, context: Context) -> State:
         x, pre = state if isinstance(state, tuple) else (state, None)
         return self.carry(x, pre, context)
 

@@ -67,7 +67,7 @@ class DynamicGraph:
         self,
         model: nn.Module,
         units: Mapping[nn.Module, set[Tensor]],
-        outside: Mapping[Tensor, dist.ProcessGroup | None],
+        outside: Mapping[nn.Parameter, dist.ProcessGroup | None],
         group: dist.ProcessGroup,
         reducer: Reducer,
     ) -> None:

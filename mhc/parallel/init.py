@@ -174,7 +174,8 @@ class _Recipes(private.TorchDispatchMode):
         kwargs = kwargs or {}
         if op in FACTORIES and _fills_storage(new := torch.empty(*args, **kwargs)):
             op, args, kwargs = FACTORIES[op], (new,), {}
-        first, rest = (args[0], tuple(args[1:])) if args else (None, ())
+        first: Any = args[0] if args else None
+        rest = tuple(args[1:])
         alone = not any(isinstance(value, Tensor | torch.Generator) for value in (*rest, *kwargs.values()))
         if alone and op in (*RANDOM, *CONSTANT) and _fills_storage(first):
             op(first.new_empty(0), *rest, **kwargs)  # Bad arguments should fail here.

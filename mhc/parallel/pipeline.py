@@ -66,6 +66,8 @@ class Pipeline(nn.Module):
     """
 
     takes_kv_cache = True
+    embedding: nn.Module
+    sublayers: nn.ModuleList
 
     def __init__(self, stages: Sequence[Stage], mesh: Mesh, layout: Layout) -> None:
         super().__init__()

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -245,7 +245,7 @@ def _sources(config: DataConfig) -> tuple[list[Source], list[Source], list[float
     return paths, val_paths, weights
 
 
-def _check_distinct(paths: list[Source], corpora: list[Corpus], held_out: list[Source], val: list[Corpus]) -> None:
+def _check_distinct(paths: list[Source], corpora: list[Corpus], held_out: Sequence[Source], val: list[Corpus]) -> None:
     """Files that differ can give the same tokens: a text and its token file, or a file and its parts."""
     names = {corpus.sha256: f"data.val_path={path}" for path, corpus in zip(held_out, val, strict=True)}
     for path, corpus in zip(paths, corpora, strict=True):

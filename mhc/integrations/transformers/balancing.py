@@ -30,7 +30,7 @@ class BalanceCallback(TrainerCallback):
     def __init__(self, add_loss: bool = True) -> None:
         self.add_loss = add_loss
         self._stock: StockRouters | None = None
-        self._routers = nn.ModuleList()
+        self._routers: Any = nn.ModuleList()
         self._optimizer: Any = None
         self._done, self._planned = 0, 1  # this step's micro-batches
 
@@ -108,7 +108,8 @@ class _Forward:
     def __init__(
         self, model: nn.Module, routers: nn.ModuleList, stock: StockRouters | None, scale: LossScale | None
     ) -> None:
-        self.model, self.routers, self.stock = model, routers, stock
+        self.model, self.stock = model, stock
+        self.routers: Any = routers
         self.state = RouterState()  # It attaches the losses that only exist once the whole forward has run.
         self.state.loss_scale = scale
         self.adds_stock_loss = False
