@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,12 @@ class UsageError(ValueError):
 
 class MissingExtraError(ImportError):
     """An optional package is needed and not installed."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's own allocator for an accelerator has an exception type for it."""
+    said = re.search(r"can't allocate memory|not enough memory|out of memory|bad_alloc|ALLOC_FAILED", str(error))
+    return bool(said) or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
 def require(module: str, extra: str) -> ModuleType:

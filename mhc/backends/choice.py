@@ -2,11 +2,12 @@
 
 import functools
 import importlib
+import math
 import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import ModuleType
 
 import torch
@@ -29,6 +30,7 @@ _choice = _Choice()
 _open_blocks: list[str] = []  # of all threads
 _used: dict[str, str] = {}
 _faults: dict[tuple[str, Call], str | None] = {}
+_unchecked: dict[tuple[str, Call], int] = {}  # kernels that ran before their check, and how often for lack of memory
 _warned: set[str] = set()
 
 
@@ -102,27 +104,49 @@ def _automatic(call: Call) -> str:
         return "portable"
     key = (name, selfcheck.variant(call))
     if key not in _faults:
-        _faults[key] = _first_use(name, call)
-    return "portable" if _faults[key] else name
+        _first_use(key, call)
+    if not (fault := _faults.get(key)):
+        return name
+    if key in _unchecked:
+        raise UnavailableError(
+            f"{fault}. It has already run, as the check had to wait, so results so far may be wrong: "
+            "start again with MHC_BACKEND=portable, and see `mhc doctor`"
+        )
+    return "portable"
 
 
-def _first_use(name: str, call: Call) -> str | None:
-    """Load a kernel and compare it with the portable path. Warn of a fault, once, and return it."""
+def _first_use(key: tuple[str, Call], call: Call) -> None:
+    """Load a kernel, compare it with the portable path, and note its fault or that it has none.
+
+    If the check must wait, the kernel runs meanwhile. The portable path needs more memory and cannot be captured,
+    and a change of back end could fall between a forward and its backward.
+    """
+    name = key[0]
     try:
         module(name).load(call)
     except UnsupportedError:
         raise
     except UnavailableError as error:
-        topic, fault = name, f"the {name} back end is unavailable: {error}"
-    else:
-        mismatch = selfcheck.fault(module(name), call)
-        if mismatch is None:
-            return None
-        topic, fault = (
-            f"{name} {call.op}",
-            f"the {name} back end's {call.op} failed its self-check: {mismatch}",
-        )
+        return _settle(key, name, f"the {name} back end is unavailable: {error}")
+    kernel, waited = f"the {name} back end's {call.op}", _unchecked.get(key, 0)
+    if selfcheck.capturing(call.device):
+        _unchecked[key] = waited
+        return _warn_once("capture", f"{kernel} is captured without its self-check: run a step before the capture")
+    if math.isqrt(waited) ** 2 == waited:  # Ever more rarely, since running out of memory is slow.
+        with suppress(MemoryError):
+            mismatch = selfcheck.fault(module(name), call)
+            return _settle(key, kernel, mismatch and f"{kernel} failed its self-check: {mismatch}")
+    _unchecked[key] = waited + 1
+    return _warn_once("memory", f"{kernel} runs before its self-check, which is out of memory and will be tried again")
+
+
+def _settle(key: tuple[str, Call], topic: str, fault: str | None) -> None:
+    _faults[key] = fault
+    if fault and key not in _unchecked:
+        _warn_once(topic, f"{fault}. Using the portable path; see `mhc doctor`.")
+
+
+def _warn_once(topic: str, message: str) -> None:
     if topic not in _warned:
         _warned.add(topic)
-        warnings.warn(f"mhc: {fault}. Using the portable path; see `mhc doctor`.", RuntimeWarning, stacklevel=2)
-    return fault
+        warnings.warn(f"mhc: {message}", RuntimeWarning, stacklevel=3)

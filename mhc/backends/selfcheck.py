@@ -12,8 +12,14 @@ from torch import Tensor
 from mhc.backends import portable
 from mhc.backends.interface import HALF, Call
 from mhc.backends.samples import Trial, trial
+from mhc.errors import is_out_of_memory
 
-__all__ = ["distance", "error", "fault", "small", "tolerance", "trial", "variant"]
+__all__ = ["capturing", "distance", "error", "fault", "small", "tolerance", "trial", "variant"]
+
+# More than one tile of any kernel, also for each of a matmul's two busy experts, and no multiple of one.
+TOKENS, CPU_TOKENS = 301, 77
+# A wider row, such as a token's logits, is a tile by itself.
+WIDEST, TOKENS_IF_WIDER = 2**15, 21
 
 
 @functools.lru_cache(maxsize=1024)
@@ -30,15 +36,24 @@ def variant(call: Call) -> Call:
 
 def small(call: Call) -> Call:
     """The call that is checked in this one's place."""
-    return variant(call)._replace(tokens=21, experts=3)
+    tokens = TOKENS_IF_WIDER if call.dim > WIDEST else CPU_TOKENS if call.device.type == "cpu" else TOKENS
+    return variant(call)._replace(tokens=tokens, experts=3)
+
+
+def capturing(device: torch.device) -> bool:
+    """Whether a graph is being captured. It would record a check's launches, and it forbids reading their results."""
+    ask = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
+    return ask is not None and ask()
 
 
 def fault(backend: ModuleType, call: Call) -> str | None:
-    """What is wrong with the back end on a small call of this variant, if anything."""
+    """What is wrong with the back end on a small call of this variant, if anything. May raise MemoryError."""
     try:
         with getattr(backend, "on_trial", nullcontext)(call.device), torch.autocast(call.device.type, enabled=False):
             found = error(backend, trial(small(call)))
     except Exception as failure:  # A kernel can fail in any way; the caller reports it.
+        if is_out_of_memory(failure):
+            raise MemoryError(str(failure)) from failure
         return f"{type(failure).__name__}: {failure}"
     return None if found <= tolerance(call) else f"it differs from the portable path by {found:.2g}, relative"
 

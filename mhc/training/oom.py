@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from mhc.adapters import Adapter
 from mhc.config import Config
-from mhc.errors import UsageError
+from mhc.errors import UsageError, is_out_of_memory
 from mhc.parallel.layout import Layout
 from mhc.training.hardware import Hardware
 
@@ -98,9 +97,7 @@ def explained_if_out_of_memory() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        # Only CUDA's allocator has a class of its own.
-        said = re.search(r"can't allocate memory|not enough memory|out of memory|bad_alloc", str(error))
-        if not (said or isinstance(error, torch.OutOfMemoryError | MemoryError)):
+        if not is_out_of_memory(error):
             raise
         size = re.search(r"to allocate ([\d.]+ \w+)", str(error))
         raise UsageError(

@@ -1,13 +1,14 @@
 import functools
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import mhc
 from mhc import cli, ops
-from mhc.backends import UnavailableError, choice, cpu, used
+from mhc.backends import UnavailableError, choice, cpu, selfcheck, used
 from mhc.backends.cpu import loader
 from mhc.backends.interface import OPS
 from mhc.doctor import quick
@@ -20,6 +21,7 @@ from tests.compare import assert_near, forward_backward
 def new_process(monkeypatch):
     """Nothing has been loaded, checked or warned of yet."""
     monkeypatch.setattr(choice, "_faults", {})
+    monkeypatch.setattr(choice, "_unchecked", {})
     monkeypatch.setattr(choice, "_warned", set())
     for name in ("compiler", "_library_or_fault"):
         monkeypatch.setattr(loader, name, functools.cache(getattr(loader, name).__wrapped__))
@@ -98,6 +100,67 @@ def test_a_wrong_kernel_is_caught_at_first_use(transposed_write):
     assert len(warned) == 1
     assert torch.equal(torch.get_rng_state(), state)
     assert_near(outs[0], reference.write(*inputs))
+
+
+@pytest.fixture
+def swiglu_checks(new_process, monkeypatch):
+    """`count` checks of SwiGLU have begun. Each raises `error` if that is set, and `sign` is the kernel's."""
+    checks, right = SimpleNamespace(count=0, error=None, sign=1), cpu.swiglu
+
+    def swiglu(pre, limit):
+        if len(pre) == selfcheck.CPU_TOKENS:
+            checks.count += 1
+            if checks.error:
+                raise checks.error
+        return checks.sign * right(pre, limit)
+
+    monkeypatch.setattr(cpu, "swiglu", swiglu)
+    return checks
+
+
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("no room"), MemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")],
+    ids=["torch", "python", "cublas"],
+)
+def test_a_check_that_runs_out_of_memory_is_tried_again(swiglu_checks, error):
+    pre, swiglu_checks.error = torch.randn(3, 8, requires_grad=True), error
+    with pytest.warns(RuntimeWarning, match="out of memory and will be tried again") as warned:
+        outs = [ops.swiglu(pre) for _ in range(9)]
+    assert (len(warned), swiglu_checks.count, used()) == (1, 3, {"swiglu": "cpu"})
+    swiglu_checks.error = None
+    assert_near(*(torch.autograd.grad(out.sum(), pre)[0] for out in (outs[0], reference.swiglu(pre))))
+    assert (swiglu_checks.count, used()) == (4, {"swiglu": "cpu"})
+    for _ in range(20):
+        ops.swiglu(pre)
+    assert swiglu_checks.count == 4
+
+
+def test_a_kernel_that_ran_before_it_failed_its_check_stops_the_program(swiglu_checks):
+    swiglu_checks.error, swiglu_checks.sign = MemoryError(), -1
+    with pytest.warns(RuntimeWarning, match="out of memory"):
+        out = ops.swiglu(torch.randn(3, 8, requires_grad=True))
+    swiglu_checks.error = None
+    for work in (out.sum().backward, lambda: ops.swiglu(torch.randn(3, 8))):
+        with pytest.raises(UnavailableError, match="results so far may be wrong"):
+            work()
+
+
+def test_no_check_runs_while_a_graph_is_captured(swiglu_checks, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "is_current_stream_capturing", lambda: True, raising=False)
+    with pytest.warns(RuntimeWarning, match="run a step before the capture"):
+        ops.swiglu(torch.randn(3, 8)), ops.swiglu(torch.randn(3, 8))
+    assert (swiglu_checks.count, used()) == (0, {"swiglu": "cpu"})
+    monkeypatch.delattr(torch.cpu, "is_current_stream_capturing")
+    ops.swiglu(torch.randn(3, 8))
+    assert swiglu_checks.count == 1
+
+
+def test_a_kernel_that_is_wrong_only_past_its_first_tile_is_caught(new_process, monkeypatch):
+    right = cpu.swiglu
+    monkeypatch.setattr(cpu, "swiglu", lambda pre, limit: right(pre, limit) * (torch.arange(len(pre)) < 64)[:, None])
+    with pytest.warns(RuntimeWarning, match="swiglu failed its self-check"):
+        ops.swiglu(torch.randn(3, 8))
 
 
 @pytest.mark.parametrize("context", [torch.inference_mode, functools.partial(torch.autocast, "cpu")])
