@@ -66,6 +66,24 @@ def only_runs_forward(module: nn.Module) -> bool:
         return False
 
 
+def only_accumulates(leaf: Tensor) -> bool:
+    """Whether this backward pass will add the leaf's gradient to its `grad`, and show it to no hook on the way.
+
+    DDP's hook is not among those: it reads `grad` itself, and runs even if the leaf is given no gradient.
+    """
+    try:
+        if leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
+            return False
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+        # A node shows its hooks only through the handle of another.
+        with node.register_prehook(lambda *_: None) as before, node.register_hook(lambda *_: None) as after:
+            if len(before.hooks_dict_ref()) + len(after.hooks_dict_ref()) > 2:
+                return False
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):  # The second is the answer within `torch.autograd.grad`.
+        return False
+
+
 # With no public form
 
 

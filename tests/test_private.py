@@ -64,6 +64,22 @@ def test_only_runs_forward(kind):
     assert not private.only_runs_forward(module)
 
 
+def test_only_accumulates():
+    leaf, answers = torch.ones(2, requires_grad=True), []
+
+    def loss():
+        inner = leaf.sin()
+        inner.register_hook(lambda _: answers.append(private.only_accumulates(leaf)))
+        return inner.sum()
+
+    loss().backward()
+    torch.autograd.grad(loss(), leaf)
+    with leaf.register_hook(lambda grad: grad):
+        loss().backward()
+    loss().backward()
+    assert answers == [True, False, False, True]
+
+
 def test_recomputing():
     assert asked_within(checkpointed(False), private.recomputing) == [False, True]
 

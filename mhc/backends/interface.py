@@ -8,6 +8,8 @@ A back end is a module that only computes: no argument checks, no autograd. It h
     on_trial(device)            optional: a context in which a kernel that fails leaves the device usable
     CASTS_WEIGHTS               optional: `grouped_mm` rounds fp32 matrices to its rows' dtype as it goes, and
                                 `grouped_mm_weight` takes the result's dtype
+    FUSES_EXPERTS               optional: it has `sort_slots`, `quantized_swiglu` and `slot_swiglu_backward`,
+                                `quantized_mm` takes an `order`, and the other matmuls take the counts' running sum
 
 and, for each of its ops, the functions listed in `OPS`, with the signatures of those in `portable`.
 Tensors go in and come out contiguous, with one leading token axis. Results never alias inputs.

@@ -7,16 +7,10 @@ import torch
 from mhc import ops
 from tests import reference
 from tests.compare import forward_backward
+from tests.experts import expert_inputs
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 EXPERT_OPS = ["dispatch", "grouped_mm", "swiglu", "combine"]
-
-
-def expert_inputs(tokens, dim, hidden, dtype, experts=5, k=2):
-    """The last expert gets no token."""
-    expert_idx = torch.rand(tokens, experts - 1).topk(k).indices
-    gate_up, down = torch.randn(experts, 2 * hidden, dim) / dim**0.5, torch.randn(experts, dim, hidden) / hidden**0.5
-    return [torch.randn(tokens, dim).to(dtype), expert_idx, torch.rand(tokens, k), gate_up.to(dtype), down.to(dtype)]
 
 
 @pytest.mark.parametrize("limit", [None, 1.25])

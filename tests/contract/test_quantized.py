@@ -10,8 +10,9 @@ from mhc.backends.portable.routing import quantize
 from mhc.ops.library import port
 from mhc.ops.moe.routed import Received
 from tests.compare import assert_near, forward_backward, relative_error
-from tests.contract.test_experts import BF16, FP16, FP32, expert_inputs
+from tests.experts import expert_inputs
 
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 QUANTS = ["int8", "fp8"]
 
 

@@ -11,9 +11,15 @@ from mhc.backends.portable.dense import (
 )
 from mhc.backends.portable.doubly_stochastic import sinkhorn, sinkhorn_backward
 from mhc.backends.portable.experts import grouped_mm, grouped_mm_weight, swiglu, swiglu_backward
-from mhc.backends.portable.quantized import quantize_rows, quantize_weight, quantized_mm
+from mhc.backends.portable.quantized import (
+    quantize_rows,
+    quantize_weight,
+    quantized_mm,
+    quantized_swiglu,
+    slot_swiglu_backward,
+)
 from mhc.backends.portable.rotary import rotate_qk, rotate_qk_backward
-from mhc.backends.portable.routing import combine, combine_backward, dispatch, top_k
+from mhc.backends.portable.routing import combine, combine_backward, dispatch, sort_slots, top_k
 from mhc.backends.portable.streams import (
     mix_backward,
     read,
@@ -42,6 +48,7 @@ __all__ = [
     "quantize_rows",
     "quantize_weight",
     "quantized_mm",
+    "quantized_swiglu",
     "read",
     "read_backward",
     "rms_norm",
@@ -50,6 +57,8 @@ __all__ = [
     "rotate_qk_backward",
     "sinkhorn",
     "sinkhorn_backward",
+    "slot_swiglu_backward",
+    "sort_slots",
     "swiglu",
     "swiglu_backward",
     "top_k",

@@ -6,8 +6,8 @@ Shapes: R rows sorted by expert, with `counts` [E]; K is the summed axis; N colu
 import torch
 from torch import Tensor
 
-from mhc.backends.portable.experts import groups
-from mhc.backends.portable.routing import quantize
+from mhc.backends.portable.experts import groups, swiglu, swiglu_backward
+from mhc.backends.portable.routing import quantize, take
 
 EXACT_TERMS = 1024  # fp32 holds a sum of this many int8 products exactly.
 
@@ -27,13 +27,39 @@ def quantize_weight(matrices: Tensor, quant: str) -> tuple[Tensor, Tensor]:
     return codes.view(experts, columns, depth).mT, scales.view(experts, columns)
 
 
+def quantized_swiglu(pre: Tensor, limit: float | None, quant: str) -> tuple[Tensor, Tensor]:
+    return quantize(swiglu(pre, limit), quant)
+
+
+def slot_swiglu_backward(
+    grad: Tensor, pre: Tensor, weights: Tensor, order: Tensor, limit: float | None, quant: str
+) -> tuple[Tensor, ...]:
+    """`swiglu_backward` with a weight, and its gradient, for each slot. `order` [R] has each row's slot, or -1.
+
+    Unless `quant` is "none", the codes and scales of pre's gradient follow.
+    """
+    dpre, hidden, by_row = swiglu_backward(grad, pre, take(weights, order), limit)
+    dweights = weights.new_zeros(len(weights) + 1).scatter_(0, order.long() + 1, by_row)[1:]
+    return dpre, hidden, dweights, *(() if quant == "none" else quantize(dpre, quant))
+
+
 def quantized_mm(
-    codes: Tensor, scales: Tensor, weight_codes: Tensor, weight_scales: Tensor, counts: Tensor, dtype: torch.dtype
+    codes: Tensor,
+    scales: Tensor,
+    weight_codes: Tensor,
+    weight_scales: Tensor,
+    counts: Tensor,
+    dtype: torch.dtype,
+    order: Tensor | None = None,
+    top_k: int = 1,
 ) -> Tensor:
     """`(codes @ weight_codes[e]) * scales[:, None] * weight_scales[e]` for each expert's rows: [R, N] in `dtype`.
 
     The codes may be `dispatch`'s. As in `grouped_mm`, the results of rows past `counts.sum()` are unspecified.
+    With `order` [R], the codes and scales are tokens', and row r is token `order[r] // top_k`.
     """
+    if order is not None:
+        codes, scales = take(codes.view(torch.int8), order // top_k).view(codes.dtype), take(scales, order // top_k)
     out = scales.new_zeros(len(codes), weight_scales.shape[1], dtype=dtype)
     for matrix, column_scales, group in zip(weight_codes, weight_scales, groups(counts), strict=True):
         if group.stop > group.start:

@@ -14,6 +14,7 @@ from mhc.backends.interface import HALF, Call, UnavailableError
 from mhc.errors import require
 
 OPS = tuple(interface.OPS)
+FUSES_EXPERTS = True
 MOST_STREAMS = 16
 MOST_EXPERTS = 1023  # of torch's grouped matmul
 MOST_INT8_TERMS = (2**31 - 1) // 127**2
@@ -24,7 +25,8 @@ _FUNCTIONS = {
     "streams": interface.OPS["write_streams"],
     "dispatching": interface.OPS["dispatch"],
     "combining": interface.OPS["combine"],
-    "activation": interface.OPS["swiglu"],
+    "sorting": ("sort_slots",),
+    "activation": (*interface.OPS["swiglu"], "quantized_swiglu", "slot_swiglu_backward"),
     "products": ("grouped_mm", "grouped_mm_weight", "quantized_mm"),
     "quantizing": ("quantize_rows", "quantize_weight"),
 }

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from mhc.backends.interface import CODE_DTYPES, LARGEST_CODE, Bins, Plan
 from mhc.backends.triton.arithmetic import fetch
-from mhc.backends.triton.padding import clear_unowned
+from mhc.backends.triton.padding import SHARE, clear_share
 from mhc.backends.triton.quantizing import magnitude, nearest_whole, quantized, row_step
 from mhc.backends.triton.sorting import sort_slots
-from mhc.backends.triton.tiles import launch, row_blocks, row_tiles, span
+from mhc.backends.triton.tiles import ceil_div, launch, row_tiles, span
 from mhc.backends.triton.tuning import Tile, tuned
 
 
@@ -48,23 +48,25 @@ def scatter(
     # Where each expert smooths in its own way, the slots of a token share nothing but their input.
     by_slot = quant in LARGEST_CODE and scale is not None and len(scale) > 1
     sources = tokens * top_k if by_slot else tokens
-    tensors = x, plan.dest, expert_idx if by_slot else None, scale, offset, rows, scales
+    tensors = x, plan.dest, plan.order, expert_idx if by_slot else None, scale, offset, rows, scales
     settings = {"QUANT": quant, "LARGEST": LARGEST_CODE.get(quant), "TOP_K": top_k, "enable_fp_fusion": False}
-    launch(dispatch_kernel, row_blocks(sources, shape), *tensors, sources, dim, first_expert, **settings, **shape)
-    clear_unowned(rows, plan.order, scales)
+    grid = (max(ceil_div(sources, shape["BT"]), ceil_div(count, SHARE.value)),)
+    launch(dispatch_kernel, grid, *tensors, sources, count, dim, first_expert, **settings, **shape)
     return rows.view(CODE_DTYPES[quant]) if coded else rows, scales
 
 
-@triton.jit(do_not_specialize=["sources", "first_expert"])
+@triton.jit(do_not_specialize=["sources", "count", "first_expert"])
 def dispatch_kernel(
     x,
     dest,
+    order,
     expert_idx,
     scale,
     offset,
     rows,
     scales,
     sources,
+    count,
     dim,
     first_expert,
     QUANT: tl.constexpr,
@@ -106,6 +108,7 @@ def dispatch_kernel(
         for copy in range(COPIES):
             row = tl.load(dest + source * COPIES + copy, live, other=-1).to(tl.int64)
             tl.store(rows + row * dim + d, values, (row >= 0) & (d < dim))
+    clear_share(rows, scales, order, count, dim)
 
 
 @triton.jit

@@ -55,21 +55,25 @@ def grouped_matmul(
     counts: Tensor,
     dtype: torch.dtype,
     scales: tuple[Tensor, Tensor] | None = None,
+    order: Tensor | None = None,
+    top_k: int = 1,
 ) -> Tensor:
     """rows [R, K] times matrices [E, K, N], contiguous or transposed: [R, N] in `dtype`, with 0 in rows of no expert.
 
-    int8 and fp8 operands come with scales [R] and [E, N].
+    int8 and fp8 operands come with scales [R] and [E, N]. With `order` [R], `rows` and their scales are tokens',
+    and row r is read from token `order[r] // top_k`.
     """
-    (experts, depth, width), count, transposed = matrices.shape, len(rows), not matrices.is_contiguous()
+    (experts, depth, width), transposed = matrices.shape, not matrices.is_contiguous()
+    count = len(rows if order is None else order)
     matrices, fp8 = matrices.mT.contiguous() if transposed else matrices, rows.dtype == torch.float8_e4m3fn
     decode = fp8 and capability(rows.device) < (8, 9)
     operands = (rows.view(torch.uint8), matrices.view(torch.uint8)) if decode else (rows, matrices)
     out = rows.new_empty(count, width, dtype=dtype)
     # Every group, and the rows left over, may end in a part-filled tile.
     grid = ((count // shape["BM"] + min(experts + 1, count)) * ceil_div(width, shape["BN"]),)
-    tensors = *operands, counts, *(scales or (None, None)), out
+    tensors = *operands, counts, order, *(scales or (None, None)), out
     settings = {"TRANSPOSED": transposed, "PRECISION": _precision(rows), **shape}
-    launch(grouped_matmul_kernel, grid, *tensors, count, experts, depth, width, **settings)
+    launch(grouped_matmul_kernel, grid, *tensors, count, experts, top_k, depth, width, **settings)
     return out
 
 
@@ -84,16 +88,18 @@ def grouped_outer(shape: Tile, left: Tensor, right: Tensor, counts: Tensor) -> T
     return out
 
 
-@triton.jit(do_not_specialize=["count", "experts"])
+@triton.jit(do_not_specialize=["count", "experts", "top_k"])
 def grouped_matmul_kernel(
     rows,
     matrices,
     counts,
+    order,
     row_scales,
     column_scales,
     out,
     count,
     experts,
+    top_k,
     depth,
     width,
     TRANSPOSED: tl.constexpr,
@@ -107,7 +113,10 @@ def grouped_matmul_kernel(
     if first < end:
         r, c = first + tl.arange(0, BM)[:, None], tl.program_id(0) % across * BN + tl.arange(0, BN)[None, :]
         k, owned = tl.arange(0, BK), expert < experts
-        left, right = rows + r * depth + k[None, :], matrices + expert * depth * width
+        source = r
+        if order is not None:
+            source = (tl.load(order + r, (r < end) & owned, other=0) // top_k).to(tl.int64)
+        left, right = rows + source * depth + k[None, :], matrices + expert * depth * width
         if TRANSPOSED:
             right += c.to(tl.int64) * depth + k[:, None]
         else:
@@ -121,7 +130,7 @@ def grouped_matmul_kernel(
             right += BK if TRANSPOSED else BK * width
         result = total.to(tl.float32)
         if row_scales is not None:
-            result *= fetch(row_scales + r, (r < end) & owned)
+            result *= fetch(row_scales + source, (r < end) & owned)
             result *= fetch(column_scales + expert * width + c, (c < width) & owned)
         put(out + r * width + c, result, (r < end) & (c < width))
 

@@ -71,7 +71,7 @@ def grouped_op(rows: Tensor, weight: Tensor, counts: Tensor, transpose: bool, qu
 
 @op("grouped_mm_weight", lambda weight: like(weight), flops=lambda left, right: 2 * left.numel() * right.shape[1])
 def grouped_weight_op(left: Tensor, right: Tensor, weight: Tensor, counts: Tensor, request: str) -> Tensor:
-    return weight_gradient(request, left, right, weight, counts)
+    return weight_gradient(request, left, right, weight, counts).to(weight.dtype)
 
 
 def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -9,21 +9,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mhc.backends import choose
-from mhc.backends.interface import LARGEST_CODE, Bins, Call
+from mhc.backends import choose, requested
+from mhc.backends.choice import BY_DEVICE, module
+from mhc.backends.interface import HALF, LARGEST_CODE, Bins, Call
 from mhc.errors import UsageError
 from mhc.ops.library import op, product_dtype
-from mhc.ops.weight_cache import derived
+from mhc.ops.weight_cache import cast, derived
 
 TRAINABLE_QUANTS = ("none", *LARGEST_CODE)
 
 
 class Codes(NamedTuple):
-    """Quantised rows, which stand for `codes * scales[:, None]` in `dtype`."""
+    """Quantised rows, which stand for `codes * scales[:, None]` in `dtype`.
+
+    With `order` they are tokens that the matmul will gather: row r is token `order[r] // top_k`.
+    """
 
     codes: Tensor
     scales: Tensor
     dtype: torch.dtype
+    order: Tensor | None = None
+    top_k: int = 0
 
 
 @op("top_k", lambda scores, k: scores.new_empty(scores.shape[0], k, dtype=torch.int64))
@@ -33,11 +39,30 @@ def top_k_op(scores: Tensor, k: int, request: str) -> Tensor:
 
 
 def for_products(x: Tensor, *weights: Tensor, quant: str = "none") -> tuple[Tensor, ...]:
-    """Cast as autocast would, which skips custom ops. Weights need no copy to be quantised, or on the CPU."""
-    dtype = product_dtype(x)
-    if any(product_dtype(weight) != dtype for weight in weights):
-        raise UsageError(f"the input is {x.dtype} but the experts are {weights[0].dtype}: cast one, or use autocast")
-    return x.to(dtype), *(weight if quant != "none" or x.is_cpu else weight.to(dtype) for weight in weights)
+    """Cast as autocast would, which skips custom ops. Weights need no copy to be quantised, or on the CPU.
+
+    Frozen 16-bit weights may also meet fp32 rows. They are widened as they are used, so that no copy is kept.
+    """
+    dtype, copied = product_dtype(x), quant == "none" and not casts_in_place(requested(), x)
+
+    def prepared(weight: Tensor) -> Tensor:
+        if dtype == torch.float32 and weight.dtype in HALF and not weight.requires_grad:
+            return weight
+        if product_dtype(weight) != dtype:
+            raise UsageError(f"the input is {x.dtype} but the experts are {weight.dtype}: cast one, or use autocast")
+        return cast(weight, dtype) if copied else weight
+
+    return x.to(dtype), *map(prepared, weights)
+
+
+def casts_in_place(request: str, rows: Tensor) -> bool:
+    """Whether matmuls cast each expert's matrix, and widen its gradient, while that is in cache."""
+    return rows.is_cpu and request != "triton"
+
+
+def fuses(request: str, device: torch.device) -> bool:
+    """Whether the back end that is asked for has `FUSES_EXPERTS`. The portable one, its fallback, has the functions."""
+    return _fuses(module(BY_DEVICE.get(device.type, "portable") if request == "auto" else request))
 
 
 def dispatcher(request: str, x: Tensor, top_k: int, bins: Bins, quant: str, smoothed: bool = False) -> ModuleType:
@@ -50,9 +75,9 @@ def combiner(request: str, rows: Tensor, dest: Tensor) -> ModuleType:
     return choose(request, Call("combine", rows.device, rows.dtype, dest.shape[0], rows.shape[1], top_k=dest.shape[1]))
 
 
-def activator(request: str, pre: Tensor, limit: float | None) -> ModuleType:
-    call = Call("swiglu", pre.device, pre.dtype, pre.shape[0], pre.shape[1] // 2, clamped=limit is not None)
-    return choose(request, call)
+def activator(request: str, pre: Tensor, limit: float | None, quant: str = "none") -> ModuleType:
+    rows, hidden = pre.shape[0], pre.shape[1] // 2
+    return choose(request, Call("swiglu", pre.device, pre.dtype, rows, hidden, quant=quant, clamped=limit is not None))
 
 
 def multiplier(request: str, rows: Tensor, weight: Tensor) -> ModuleType:
@@ -63,31 +88,60 @@ def multiplier(request: str, rows: Tensor, weight: Tensor) -> ModuleType:
     )
 
 
-def matmul(request: str, rows: Tensor | Codes, weight: Tensor, counts: Tensor, transpose: bool, quant: str) -> Tensor:
-    """Sorted rows times their experts' matrices of `weight` [E, out, in], or times their transposes."""
+def quantizer(request: str, rows: Tensor | Codes, matrices: Tensor, quant: str) -> ModuleType:
+    """For a quantised matmul with `matrices` [E, K, N]."""
+    (experts, dim, out_dim), count = matrices.shape, len(rows if isinstance(rows, Tensor) else rows.scales)
+    call = Call("quantized_mm", matrices.device, rows.dtype, count, dim, quant=quant, experts=experts, out_dim=out_dim)
+    return choose(request, call)
+
+
+def matmul(
+    request: str,
+    rows: Tensor | Codes,
+    weight: Tensor,
+    counts: Tensor,
+    transpose: bool,
+    quant: str,
+    ends: Tensor | None = None,
+) -> Tensor:
+    """Sorted rows times their experts' matrices of `weight` [E, out, in], or times their transposes.
+
+    ends: the running sum of the counts, in int32, if they are known to be right.
+    """
     matrices = weight.mT if transpose else weight
     if quant == "none":
         assert isinstance(rows, Tensor)
         backend = multiplier(request, rows, weight)
         if not _casts(backend) and weight.dtype != rows.dtype:
-            cast = derived(weight, rows.dtype, lambda: weight.to(rows.dtype))
-            matrices = cast.mT if transpose else cast
-        return backend.grouped_mm(rows, matrices, counts)
-    (experts, dim, out_dim), count = matrices.shape, len(rows if isinstance(rows, Tensor) else rows.scales)
-    call = Call("quantized_mm", weight.device, rows.dtype, count, dim, quant=quant, experts=experts, out_dim=out_dim)
-    backend = choose(request, call)
+            widens = weight.dtype.itemsize < rows.dtype.itemsize  # To keep that copy would triple the weights' memory.
+            copy = weight.to(rows.dtype) if widens else derived(weight, rows.dtype, lambda: weight.to(rows.dtype))
+            matrices = copy.mT if transpose else copy
+        return backend.grouped_mm(rows, matrices, counts, *[ends] * _fuses(backend))
+    backend = quantizer(request, rows, matrices, quant)
     operand = backend.quantize_rows(rows, quant) if isinstance(rows, Tensor) else rows[:2]
+    gather = () if isinstance(rows, Tensor) or rows.order is None else (rows.order, rows.top_k)
     quantized = derived(matrices, (backend, quant), lambda: backend.quantize_weight(matrices, quant))
-    return backend.quantized_mm(*operand, *quantized, counts, rows.dtype)
+    return backend.quantized_mm(*operand, *quantized, counts, rows.dtype, *gather)
 
 
-def weight_gradient(request: str, left: Tensor, right: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    """For each expert, `left.T @ right` over its rows, in the weight's dtype."""
-    backend = multiplier(request, left, weight)
+def weight_gradient(
+    request: str, left: Tensor, right: Tensor, weight: Tensor, counts: Tensor, ends: Tensor | None = None
+) -> Tensor:
+    """For each expert, `left.T @ right` over its rows, in `gradient_dtype`."""
+    backend, dtype = multiplier(request, left, weight), gradient_dtype(request, left, weight)
     if _casts(backend):
-        return backend.grouped_mm_weight(left, right, counts, weight.dtype)
-    return backend.grouped_mm_weight(left, right, counts).to(weight.dtype)
+        return backend.grouped_mm_weight(left, right, counts, dtype)
+    return backend.grouped_mm_weight(left, right, counts, *[ends] * _fuses(backend)).to(dtype)
+
+
+def gradient_dtype(request: str, rows: Tensor, weight: Tensor) -> torch.dtype:
+    """On an accelerator a weight's gradient stays narrow until it is added to the others."""
+    return weight.dtype if casts_in_place(request, rows) else rows.dtype
 
 
 def _casts(backend: ModuleType) -> bool:
     return getattr(backend, "CASTS_WEIGHTS", False)
+
+
+def _fuses(backend: ModuleType) -> bool:
+    return getattr(backend, "FUSES_EXPERTS", False)

@@ -8,7 +8,7 @@ from mhc import ops, reference
 from mhc.backends import npu
 from tests.backends.npu import host
 from tests.compare import assert_near, forward_backward
-from tests.contract.test_experts import expert_inputs
+from tests.experts import expert_inputs
 
 FP32, BF16, FP16, INT32 = torch.float32, torch.bfloat16, torch.float16, torch.int32
 COUNTS = torch.tensor([3, 0, 5, 1], dtype=INT32)

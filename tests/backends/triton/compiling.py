@@ -66,7 +66,12 @@ def matmuls(dtype, dim):
 
 def quantized(dtype, dim, quant):
     codes, weight = backend.quantize_rows(empty(dtype, TOKENS, dim), quant), empty(dtype, 8, dim, dim)
-    backend.quantized_mm(*codes, *backend.quantize_weight(weight, quant), empty(torch.int32, 8), dtype)
+    operands = *codes, *backend.quantize_weight(weight, quant), empty(torch.int32, 8), dtype
+    pre, order = empty(dtype, TOKENS, 2 * dim), empty(torch.int32, TOKENS)
+    backend.quantized_mm(*operands)
+    backend.quantized_mm(*operands, order, 8)
+    backend.quantized_swiglu(pre, None, quant)
+    backend.slot_swiglu_backward(empty(dtype, TOKENS, dim), pre, fp32(TOKENS), order, None, quant)
 
 
 def apart(dtype, dim):

@@ -1,12 +1,18 @@
 """The grouped matmuls, against a float64 matmul for each expert."""
 
 import math
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
+from torch.nn import functional as F
 
+import mhc
+from mhc import reference
 from mhc.backends import triton as backend
-from tests.compare import assert_near
+from tests.compare import assert_near, forward_backward
+from tests.experts import expert_inputs
 
 FP32, BF16, FP16, FP8 = torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn
 TOLERANCE = {FP32: 1e-6, BF16: 3e-3, FP16: 4e-4}  # the result's own rounding
@@ -81,6 +87,19 @@ def test_torch_is_used_only_where_it_does_not_sync(device, pretend, monkeypatch,
     monkeypatch.setattr(torch.nn.functional, "grouped_mm", careless)
     check(device, dtype, [8, 0, 8], 16, 16, width)
     assert device != "cpu" or len(calls) == 3 * by_torch
+
+
+@pytest.mark.parametrize("expert_quant", ["none", "int8"])
+def test_the_experts_on_torchs_matmul(device, pretend, expert_quant):
+    """One running sum of the counts serves all of a pass's matmuls. The last expert, and one slot, have no rows."""
+    pretend(9, 0)
+    inputs = expert_inputs(13, 32, 16, BF16)
+    inputs[1][3, 1] = -1
+    ours, formula = (partial(f, expert_quant=expert_quant) for f in (mhc.ops.routed_swiglu, reference.experts))
+    with mhc.use_backend("triton"), patch.object(F, "grouped_mm", wraps=F.grouped_mm) as calls:
+        got = forward_backward(ours, *(x.to(device) for x in inputs))
+    assert_near(got, forward_backward(formula, *(x.double() if x.is_floating_point() else x for x in inputs)), 3e-2)
+    assert device != "cpu" or calls.call_count == (6 if expert_quant == "none" else 2)
 
 
 def test_fp32_follows_torchs_tf32_setting(device, monkeypatch):
