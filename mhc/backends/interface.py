@@ -79,7 +79,7 @@ class Call(NamedTuple):
     branch_dtype: torch.dtype | None = None  # of the y that is written
     heads: int = 0  # of rotate_qk and varlen_attention
     kv_heads: int = 0
-    norm_dtype: torch.dtype | None = None  # of the weight of an RMSNorm, or of rotate_qk's if it has QK norm
+    norm_dtype: torch.dtype | None = None  # of rotate_qk's weights, if it has QK norm
 
 
 class Mixing(NamedTuple):

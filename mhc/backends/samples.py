@@ -234,15 +234,48 @@ def _rms_norm(call: Call, draw: _Inputs) -> Trial:
     return run
 
 
+def _rotation(draw: _Inputs, length: int) -> tuple[Tensor, Tensor]:
+    angles = draw.fp32(length, max(1, draw.call.dim // 2))
+    return angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=-1)
+
+
+_HEADS = {"dim": 128, "heads": 8, "kv_heads": 2}
+
+
+@sample("rotate_qk", _HEADS | {"norm_dtype": torch.float32}, _HEADS)
+def _rotate_qk(call: Call, draw: _Inputs) -> Trial:
+    rows = 3 if call.tokens % 3 == 0 else 1
+    rotation, counts = _rotation(draw, call.tokens // rows), (call.heads, call.kv_heads, call.kv_heads)
+    qkv, *grads = (draw.data(call.tokens, heads, call.dim) for heads in (sum(counts), *counts))
+    weights = [None if call.norm_dtype is None else draw.fp32(call.dim).to(call.norm_dtype) for _ in range(2)]
+
+    def run(b: ModuleType) -> list[Tensor | None]:
+        *parts, inv_rms = b.rotate_qk(qkv, *rotation, *weights, call.heads, 1e-6)
+        kept = None if call.norm_dtype is None else qkv
+        return [*parts, *b.rotate_qk_backward(*grads, *rotation, kept, *weights, inv_rms)]
+
+    return run
+
+
+@sample("varlen_attention", _HEADS)
+def _varlen_attention(call: Call, draw: _Inputs) -> Trial:
+    q, k, v, grad = (
+        draw.data(call.tokens, n, call.dim) for n in (call.heads, call.kv_heads, call.kv_heads, call.heads)
+    )
+    cuts = {1, call.tokens // 3, *range(0, call.tokens, 500), call.tokens} - {0}
+    ends = torch.tensor(sorted(cuts), dtype=torch.int32, device="cpu")
+
+    def run(b: ModuleType) -> list[Tensor | None]:
+        out, statistics = b.varlen_attention(q, k, v, ends)  # The statistics are in the back end's own order.
+        return [out, *b.varlen_attention_backward(grad, q, k, v, ends, out, statistics)]
+
+    return run
+
+
 @sample("attention", {"dim": 64})
 def _attention(call: Call, draw: _Inputs) -> Trial:
-    half = max(1, call.dim // 2)
-    qkv, grad, angles = (
-        draw.fp32(2, call.tokens, 8, 2 * half),
-        draw.fp32(2, call.tokens, 4, 2 * half),
-        draw.fp32(call.tokens, half),
-    )
-    rotation = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=-1)
+    rotation = _rotation(draw, call.tokens)
+    qkv, grad = (draw.fp32(2, call.tokens, heads, rotation[0].shape[1]) for heads in (8, 4))
 
     def run(b: ModuleType) -> list[Tensor | None]:
         results = b.attention(qkv, *rotation, 4)
@@ -272,4 +305,9 @@ def _top_k(call: Call, draw: _Inputs) -> Trial:
 @sample("cross_entropy")
 def _cross_entropy(call: Call, draw: _Inputs) -> Trial:
     logits, targets = 3 * draw.data(call.tokens, call.dim), draw.fp32(call.tokens, call.dim).argmax(-1)
-    return lambda b: b.cross_entropy(logits.clone(), targets)
+
+    def run(b: ModuleType) -> list[Tensor | None]:
+        losses, dlogits = b.cross_entropy(logits.clone(), targets)
+        return [losses, dlogits.to(losses.dtype)]
+
+    return run

@@ -3,21 +3,24 @@
 Shapes: x [B, T, dim]; q [B, heads, T, head_dim]; k, v [B, kv_heads, T, head_dim].
 """
 
+import functools
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from mhc import private
 from mhc.backends.interface import compute_dtype, matmul_dtype
 from mhc.backends.portable.dense import rotate
 from mhc.errors import UsageError
 from mhc.models.costs import Sizes, matmul_flops
 from mhc.models.layers import Linear, RMSNorm
-from mhc.models.packing import Visibility, attend, check_documents, checked_mask, pack
-from mhc.ops.dense.fused import attention, attention_is_fused
-from mhc.ops.library import full_precision
+from mhc.models.packing import Visibility, attend, checked_mask, is_capturing, pack, placed_documents
+from mhc.ops.dense.fused import attention, attention_is_fused, has_kernel
+from mhc.ops.dense.heads import rotate_qk
+from mhc.ops.library import full_precision, intercepted
 
 
 class KVCache:
@@ -65,10 +68,26 @@ class KVCache:
 
 def rotations(start: int, length: int, head_dim: int, base: float, like: Tensor) -> tuple[Tensor, Tensor]:
     """The cosines and signed sines [T, head_dim] that `rotate` needs at these positions, in fp32."""
-    dtype, device = compute_dtype(like.dtype), like.device
+    settings, end = (head_dim, base, compute_dtype(like.dtype), like.device), start + length
+    if like.is_cpu or torch.compiler.is_compiling() or intercepted([like]) or is_capturing(like):
+        return _rotations(start, length, *settings)
+    cos, sin = _first_rotations(1 << (end - 1).bit_length(), *settings)
+    return cos[start:end], sin[start:end]
+
+
+def _rotations(
+    start: int, length: int, head_dim: int, base: float, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
     frequencies = base ** (-torch.arange(0, head_dim, 2, dtype=dtype, device=device) / head_dim)
     angles = (torch.arange(length, dtype=dtype, device=device) + start)[:, None] * frequencies
     return angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=-1)
+
+
+@functools.cache
+def _first_rotations(length: int, *settings: Any) -> tuple[Tensor, Tensor]:
+    """Made once for each power of two, as on an accelerator their dozen launches cost more than their memory."""
+    with torch.inference_mode(False):  # Training may follow a generation, and saves them for backward.
+        return _rotations(0, length, *settings)
 
 
 class Context(NamedTuple):
@@ -116,17 +135,17 @@ class Rotary(NamedTuple):
         """The context of these ids, for streams with the dtype and device of `like`."""
         mask = None if mask is None else checked_mask(mask, ids)
         if document_ids is not None:
-            check_documents(document_ids, ids)
+            document_ids = placed_documents(document_ids, ids, alone=mask is None and cache is None)
         start, length = 0 if cache is None else cache.length, ids.shape[1]
         real, documents = (mask, document_ids) if cache is None else cache.follow(ids, mask, document_ids)
         if real is None and documents is None:
             tables = {width: rotations(start, length, width, self.base, like) for width in self.widths}
             return Context(ids, tables, cache, None, Visibility())
-        positions, packing = pack(real, documents, cached=start > 0)
+        positions, packing = pack(real, documents, start > 0, ids.device)
         tables, own = {}, positions[:, None, start:]
         for width in self.widths:
             cos, sin = rotations(0, start + length, width, self.base, like)
-            tables[width] = cos[own], sin[own]
+            tables[width] = F.embedding(own, cos), F.embedding(own, sin)
         return Context(ids, tables, cache, mask, Visibility(packing))
 
 
@@ -147,15 +166,34 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(self.head_dim) if qk_norm else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        qkv, sizes = self.qkv(x).unflatten(-1, (-1, self.head_dim)), [self.heads, self.kv_heads, self.kv_heads]
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k, v = qkv.split(sizes, 2)
-            qkv = torch.cat([self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype), v], 2)
+        qkv = self.qkv(x).unflatten(-1, (-1, self.head_dim))
         if context.cache is None and context.visibility.is_only() and attention_is_fused(qkv, self.kv_heads):
-            return self.out(attention(qkv, *context.rotations[self.rotary_dim], self.heads).flatten(2))
-        q, k, v = (part.transpose(1, 2) for part in qkv.split(sizes, 2))
-        k, v = context.remember(self, context.rotate(k), v)
-        return self.out(context.attend(context.rotate(q), k, v).transpose(1, 2).flatten(2))
+            return self.out(attention(self._normed(qkv), *context.rotations[self.rotary_dim], self.heads).flatten(2))
+        q, k, v = self._rotated(qkv, context)
+        k, v = context.remember(self, k, v)
+        return self.out(context.attend(q, k, v).transpose(1, 2).flatten(2))
+
+    def _parts(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """qkv [B, T, heads + 2*kv_heads, head_dim] -> q and k after their norms, and v."""
+        q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 2)
+        if self.q_norm is None or self.k_norm is None:
+            return q, k, v
+        return self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype), v
+
+    def _normed(self, qkv: Tensor) -> Tensor:
+        return qkv if self.q_norm is None else torch.cat(self._parts(qkv), 2)
+
+    def _rotated(self, qkv: Tensor, context: Context) -> tuple[Tensor, ...]:
+        """q, k and v as attention takes them: in one kernel, where the back end has it."""
+        if not has_kernel("rotate_qk", qkv) or self.rotary_dim != self.head_dim:
+            q, k, v = (part.transpose(1, 2) for part in self._parts(qkv))
+            return context.rotate(q), context.rotate(k), v
+        (cos, sin), q_norm, k_norm = context.rotations[self.rotary_dim], self.q_norm, self.k_norm
+        if _is_plain(q_norm) and _is_plain(k_norm) and q_norm.eps == k_norm.eps:
+            parts = rotate_qk(qkv, cos, sin, self.heads, (q_norm.weight, k_norm.weight), q_norm.eps or 0.0)
+        else:
+            parts = rotate_qk(self._normed(qkv), cos, sin, self.heads)
+        return tuple(part.transpose(1, 2) for part in parts)
 
     def init_weights(self, std: float, output_std: float) -> None:
         nn.init.normal_(self.qkv.weight, std=std)
@@ -166,6 +204,11 @@ class Attention(nn.Module):
         return matmul_flops(self.parameters()) + 12 * self.heads * self.head_dim * seq_len
 
     def saved_bytes(self, sizes: Sizes) -> float:
-        """Its input, q, k and v, and the heads' output; and all but the CPU's kernel keep q, k and v rotated too."""
-        qkv = self.qkv.out_features
-        return (sizes.dim + qkv * (1 if sizes.on_cpu else 2) + self.out.in_features) * sizes.matmul
+        """Its input, q, k and v, and the heads' output. Off the CPU, QK norm keeps q, k and v before it too."""
+        qkv = self.qkv.out_features * (1 if sizes.on_cpu or self.q_norm is None else 2)
+        return (sizes.dim + qkv + self.out.in_features) * sizes.matmul
+
+
+def _is_plain(norm: nn.Module | None) -> TypeGuard[RMSNorm]:
+    """Whether a kernel may stand in for this norm: it is ours, and has no hooks."""
+    return type(norm) is RMSNorm and private.only_runs_forward(norm)

@@ -1,10 +1,12 @@
-"""Dense layers that avoid PyTorch's slow CPU paths."""
+"""Dense layers that avoid PyTorch's slow paths."""
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from mhc import ops
-from mhc.ops.dense.fused import rms_norm
+from mhc.ops.dense.fused import has_kernel, rms_norm
+from mhc.ops.library import autocast_dtype, full_precision
 
 
 class Linear(nn.Linear):
@@ -18,13 +20,16 @@ class Linear(nn.Linear):
 
 
 class RMSNorm(nn.RMSNorm):
-    """Takes streams of any dtype, and answers in its weight's."""
+    """Takes streams of any dtype, and answers in its weight's. On an accelerator, it keeps those of autocast's."""
 
     def __init__(self, dim: int) -> None:
         super().__init__(dim, eps=1e-6)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.weight.dtype)
-        if x.device.type == "cpu" and not torch.compiler.is_compiling():
-            return rms_norm(x, self.weight, self.eps or 0.0)
-        return super().forward(x)
+        narrow = not x.is_cpu and x.dtype == autocast_dtype(x.device)
+        # The fused kernels want one dtype. They sum in fp32 whatever it is.
+        x, weight = (x, self.weight.to(x.dtype)) if narrow else (x.to(self.weight.dtype), self.weight)
+        if (x.is_cpu and not torch.compiler.is_compiling()) or has_kernel("rms_norm", x):
+            return rms_norm(x, weight, self.eps or 0.0)
+        with full_precision(x.device):
+            return F.rms_norm(x, self.normalized_shape, weight, self.eps)

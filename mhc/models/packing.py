@@ -6,27 +6,40 @@ token has something to attend to, and no real token sees padding.
 Shapes: q [B, heads, T, head_dim]; k, v [B, kv_heads, L, head_dim], where L is T plus the cache's length.
 """
 
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mhc.backends.portable.routing import sort_ids
 from mhc.errors import UsageError
 from mhc.ops import checks
+from mhc.ops.dense.heads import varlen_attention, varlen_is_fused
 
 # Up to this length, one call with a mask costs less than a call for each segment.
 LONGEST_MASKED = 256
+# Up to this one, a GPU without FlashAttention takes the mask too, and spares the host sync for the segments' lengths.
+LONGEST_UNSYNCED = 2048
+
+
+class Blocks(NamedTuple):
+    """The row cut into blocks of C = `LONGEST_MASKED` tokens, for the segments that lie within one."""
+
+    inner: Tensor  # [B * L]: True from the first start of a segment in each block to the last
+    visible: Tensor  # [blocks, 1, C, C]
 
 
 class Packing(NamedTuple):
     segments: Tensor  # [B, L]: equal where tokens may see each other
     # With the batch as one row of B * L tokens:
     order: Tensor | None = None  # what makes each segment contiguous; None if they are already
-    bounds: Tensor | None = None  # int32 [segments + 1]: where each then starts, and the last ends
-    lengths: Tensor | None = None  # [segments], on the host
+    ends: Tensor | None = None  # int32 [segments], on the host: where each then ends; None if only the GPU knows
+    bounds: Tensor | None = None  # int32, on the GPU: 0 and the ends, or with `blocks` as in `_fixed_bounds`
+    blocks: Blocks | None = None
 
 
 @dataclass(frozen=True)
@@ -68,72 +81,180 @@ def document_starts(document_ids: Tensor) -> Tensor:
     return F.pad(document_ids[:, 1:] != document_ids[:, :-1], (1, 0), value=True)
 
 
-def pack(mask: Tensor | None, document_ids: Tensor | None, cached: bool) -> tuple[Tensor, Packing]:
-    """Each token's position among its document's real tokens [B, L], and the packing. Give at least one tensor."""
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether work on this tensor is being captured in a CUDA graph."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def placed_documents(document_ids: Tensor, ids: Tensor, alone: bool) -> Tensor:
+    """Checked, and beside the ids. Those on the host stay there if they come `alone`, with no mask or cache."""
+    checks.indices("document_ids", document_ids)
+    checks.shape("document_ids", document_ids, ids.shape, document_ids if document_ids.is_cpu else ids)
+    if torch.compiler.is_compiling():
+        return document_ids.to(ids.device)
+    if document_ids.is_cpu and is_capturing(ids):
+        raise UsageError(f"a CUDA graph would replay these documents in every batch: put document_ids on {ids.device}")
+    return document_ids if alone else document_ids.to(ids.device)
+
+
+def pack(
+    mask: Tensor | None, document_ids: Tensor | None, cached: bool, device: torch.device
+) -> tuple[Tensor, Packing]:
+    """Each token's position among its document's real tokens [B, L], and the packing. Give at least one tensor.
+
+    Tensors on a GPU are packed there, with no host sync and in shapes that do not depend on their values. All others
+    are packed on the host: Ascend's attention wants its lengths there, and would run these ops on its auxiliary CPU.
+    """
     if document_ids is None:
         assert mask is not None
         document_ids = torch.zeros_like(mask)
-    starts = document_starts(document_ids)
-    real = torch.ones_like(starts) if mask is None else mask
+    on_gpu = _packs_in_place(document_ids)
+    starts = document_starts(document_ids if on_gpu else document_ids.cpu())
+    real = torch.ones_like(starts) if mask is None else mask.to(starts.device)
     before = real.cumsum(1) - real.long()
-    positions = before - (before * starts).cummax(1).values
+    positions = _sent(before - (before * starts).cummax(1).values, device)
     segments = 2 * starts.flatten().cumsum(0).view_as(starts) + ~real
-    if cached or (torch.compiler.is_compiling() and not segments.is_cuda):
-        return positions, Packing(segments)
-    flat = segments.flatten()
-    ordered, order = (flat, None) if mask is None else sort_ids(flat, 2 * flat.shape[0] + 1)
-    lengths = ordered.unique_consecutive(return_counts=True)[1]  # The forward's one host sync.
-    return positions, Packing(segments, order, F.pad(lengths.cumsum(0), (1, 0)).int(), lengths.cpu())
+    packing = Packing(_sent(segments, device))
+    if cached or (starts.shape[1] <= LONGEST_MASKED if on_gpu else torch.compiler.is_compiling()):
+        return positions, packing
+    ordered = segments.flatten()
+    if mask is not None:
+        ordered, order = ordered.sort(stable=True)
+        packing = packing._replace(order=_sent(order, device))
+    if on_gpu:
+        bounds, blocks = _fixed_bounds(ordered)
+        return positions, packing._replace(bounds=bounds, blocks=blocks)
+    ends = _ends(ordered)
+    return positions, packing._replace(ends=ends, bounds=_sent(F.pad(ends, (1, 0)), device))
+
+
+def _packs_in_place(tensor: Tensor) -> bool:
+    return tensor.is_cuda or tensor.is_meta
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, a copy to a GPU waits for nothing."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def _ends(ordered: Tensor) -> Tensor:
+    return ordered.cpu().unique_consecutive(return_counts=True)[1].cumsum(0).int()
+
+
+def _fixed_bounds(ordered: Tensor) -> tuple[Tensor, Blocks]:
+    """Bounds for any number of segments, in a fixed shape: two for each block, and the end.
+
+    FlashAttention spends time and memory on each bound, so one for every token would not do. A block gives its first
+    start and its last, which bounds every segment that leaves a block. Those between the two run together, and
+    their tokens take their result from a masked attention within the block. Spare bounds are empty segments at the end.
+    """
+    total = len(ordered)
+    ordered = F.pad(ordered, (0, -total % LONGEST_MASKED), value=-1)
+    index = torch.arange(len(ordered), dtype=torch.int32, device=ordered.device).view(-1, LONGEST_MASKED)
+    starts = document_starts(ordered[None]).view_as(index) & (index < total)
+    first, last = torch.where(starts, index, total).amin(1), torch.where(starts, index, -1).amax(1)
+    bounds = F.pad(torch.cat([first, torch.where(last > first, last, total)]), (0, 1), value=total).sort().values
+    inner, by_block = (index >= first[:, None]) & (index < last[:, None]), ordered.view_as(index)
+    return bounds, Blocks(inner.flatten()[:total], (by_block[:, None, :, None] == by_block[:, None, None, :]).tril())
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> Tensor:
     """The last T of L tokens attend to those that they see: [B, heads, T, v's width].
 
-    Packed rows go to the variable-length kernel where there is one, and else, past `LONGEST_MASKED`, to one call for
-    each segment. Short rows, tokens that follow cached ones, and compiled code without that kernel take a dense mask.
+    Packed rows go to a variable-length kernel where there is one, and else, if they are long, to one call for each
+    segment. Short rows, tokens that follow cached ones, and compiled code without that kernel take a dense mask.
     """
     new, length, packing = q.shape[2], k.shape[2], visibility.packing
-    if q.device.type != "cpu" and k.shape[1] != q.shape[1]:  # Only some of their kernels take grouped heads.
-        k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], 1) for part in (k, v))
     if v.shape[-1] < q.shape[-1]:  # The fused kernels want one width. Without them, backward keeps all the scores.
         return attend(q, k, F.pad(v, (0, q.shape[-1] - v.shape[-1])), visibility)[..., : v.shape[-1]]
-    if visibility.is_only() and new == length:
-        return _attention(q, k, v)
+    if new != length:
+        with _for_any_length(q):
+            sees_all = visibility.is_only() and q.is_cuda and new == 1  # FlashAttention takes no mask.
+            return _attention(q, k, v, None if sees_all else visibility.mask(new, length, q.device), causal=False)
+    on_back_end = v.shape[-1] == q.shape[-1] and varlen_is_fused(q, k)
+    if visibility.is_only():
+        if not on_back_end:
+            return _attention(q, k, v)
+        ends = torch.arange(1, len(q) + 1, dtype=torch.int32, device="cpu") * length
+        return _by_row(varlen_attention(*_by_token(q, k, v), ends), len(q))
     if visibility.is_only("packing") and packing is not None and packing.bounds is not None:
-        on_kernel = has_varlen_kernel(q) and v.shape[-1] == q.shape[-1]
-        if on_kernel or (not torch.compiler.is_compiling() and length > LONGEST_MASKED):
-            return _by_segment(q, k, v, packing, on_kernel)
+        if on_back_end and packing.ends is not None:
+            return _by_row(varlen_attention(*_by_token(q, k, v, packing.order), packing.ends), len(q), packing.order)
+        if has_flash_attention(q, v):
+            return _by_row(_flash(*_by_token(q, k, v, packing.order), packing, length), len(q), packing.order)
+        if not torch.compiler.is_compiling() and length > (LONGEST_UNSYNCED if packing.blocks else LONGEST_MASKED):
+            return _by_row(_each_segment(*_by_token(q, k, v, packing.order), packing), len(q), packing.order)
     return _attention(q, k, v, visibility.mask(new, length, q.device))
 
 
-def has_varlen_kernel(q: Tensor) -> bool:
-    """Whether FlashAttention takes these queries."""
-    fits = q.dtype in (torch.float16, torch.bfloat16) and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128
-    return q.is_cuda and fits and torch.cuda.get_device_capability(q.device) >= (8, 0)
+def has_flash_attention(q: Tensor, v: Tensor) -> bool:
+    """Whether torch's FlashAttention takes these heads, forward and backward. Its builds for Windows have none."""
+    width = q.shape[-1]
+    fits = q.dtype in (torch.float16, torch.bfloat16) and v.shape[-1] == width and width % 8 == 0 and width <= 192
+    if not (q.is_cuda and fits and sys.platform != "win32" and torch.cuda.get_device_capability(q.device) >= (8, 0)):
+        return False
+    return torch.compiler.is_compiling() or torch.backends.cuda.flash_sdp_enabled()
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Tensor:
-    grouped = bool(k.shape[1] != q.shape[1])
-    return F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, enable_gqa=grouped)
+def _takes_groups(q: Tensor, v: Tensor, masked: bool) -> bool:
+    """Whether a fused kernel surely takes grouped heads. If none did, torch would keep all the scores."""
+    return q.device.type in ("cpu", "npu") or (not masked and has_flash_attention(q, v))
 
 
-def _by_segment(q: Tensor, k: Tensor, v: Tensor, packing: Packing, on_kernel: bool) -> Tensor:
-    """With no mask: on the variable-length kernel, or else in one causal call for each segment."""
-    (batch, _, length, _), (_, order, bounds, lengths) = q.shape, packing
-    assert bounds is not None
-    assert lengths is not None
-    q, k, v = (part.transpose(1, 2).flatten(0, 1) for part in (q, k, v))  # [B * T, heads, head_dim]
-    if order is not None:
-        q, k, v = (part.index_select(0, order) for part in (q, k, v))
-    if on_kernel:
-        from torch.nn.attention.varlen import varlen_attn
+def _for_any_length(q: Tensor) -> AbstractContextManager[Any]:
+    """A context without cuDNN's attention, which builds a plan for each new length."""
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(kernels) if q.is_cuda else nullcontext()
 
-        y = varlen_attn(q, k, v, bounds, bounds, length, length, window_size=(-1, 0))
-        assert isinstance(y, Tensor)
-    else:
-        sizes = lengths.tolist()
-        segments = zip(*(part.transpose(0, 1)[None].split(sizes, 2) for part in (q, k, v)), strict=True)
-        y = torch.cat([_attention(*segment)[0].transpose(0, 1) for segment in segments])
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None, causal: bool = True) -> Tensor:
+    """torch's attention, under the mask if there is one."""
+    group, new, causal = q.shape[1] // k.shape[1], q.shape[2], causal and visible is None
+    if group == 1 or _takes_groups(q, v, visible is not None):
+        return F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal, enable_gqa=bool(group > 1))
+    if causal or new > LONGEST_MASKED:
+        return _attention(q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), visible, causal)
+    # A group's queries go in as those of one head. That repeats the mask, which is small here, and not the keys.
+    folded = q.unflatten(1, (k.shape[1], group)).flatten(2, 3)
+    y = F.scaled_dot_product_attention(folded, k, v, None if visible is None else visible.tile(group, 1))
+    return y.unflatten(2, (group, new)).permute(0, 3, 1, 2, 4).flatten(2, 3).transpose(1, 2)
+
+
+def _by_token(q: Tensor, k: Tensor, v: Tensor, order: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """Each as [B * T, heads, head_dim], in this order."""
+    q, k, v = (part.transpose(1, 2).flatten(0, 1) for part in (q, k, v))
+    return (
+        (q, k, v) if order is None else (q.index_select(0, order), k.index_select(0, order), v.index_select(0, order))
+    )
+
+
+def _by_row(y: Tensor, batch: int, order: Tensor | None = None) -> Tensor:
+    """The inverse of `_by_token`."""
     if order is not None:
         y = torch.empty_like(y).index_copy(0, order, y)
-    return y.unflatten(0, (batch, length)).transpose(1, 2)
+    return y.unflatten(0, (batch, -1)).transpose(1, 2)
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, packing: Packing, longest: int) -> Tensor:
+    from mhc.models.flash import causal_attention
+
+    assert packing.bounds is not None
+    y, blocks = causal_attention(q, k, v, packing.bounds, longest), packing.blocks
+    if blocks is None:
+        return y
+    if spare := -len(q) % LONGEST_MASKED:
+        q, k, v = (F.pad(part, (0, 0, 0, 0, 0, spare)) for part in (q, k, v))
+    q, k, v = (part.unflatten(0, (-1, LONGEST_MASKED)).transpose(1, 2) for part in (q, k, v))
+    within = _attention(q, k, v, blocks.visible).transpose(1, 2).flatten(0, 1)
+    return torch.where(blocks.inner[:, None, None], within[: len(y)] if spare else within, y)
+
+
+def _each_segment(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
+    """One causal call for each. Their lengths cost a host sync if only the GPU knows them."""
+    ends = packing.ends if packing.ends is not None else _ends(packing.segments.flatten().cpu().sort().values)
+    sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
+    segments = zip(*(part.transpose(0, 1)[None].split(sizes, 2) for part in (q, k, v)), strict=True)
+    with _for_any_length(q):
+        return torch.cat([_attention(*segment)[0].transpose(0, 1) for segment in segments])

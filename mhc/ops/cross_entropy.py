@@ -11,16 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mhc import private
 from mhc.backends import choose, portable, requested
 from mhc.backends.interface import Call, compute_dtype, matmul_dtype
 from mhc.errors import UsageError
 from mhc.ops import checks
 from mhc.ops.dense.linear import matmul
 from mhc.ops.library import full_precision, intercepted, product_dtype
+from mhc.ops.weight_cache import cast
 
 IGNORE_INDEX = -100
-# A chunk has about this many logits: on a CPU few enough to stay in cache, elsewhere enough to hide the launches.
-CPU_LOGITS, DEVICE_LOGITS = 2**22, 2**25
+# On a CPU, a chunk has few enough logits to stay in cache.
+CPU_LOGITS = 2**22
+# Elsewhere it may take as much memory as the head does in the matmuls' dtype, or this many bytes if that is more.
+DEVICE_BYTES = 2**28
 # Every chunk reads the whole weight and adds to its whole gradient, which fewer tokens would not repay.
 FEWEST_TOKENS = 256
 
@@ -46,44 +50,71 @@ def _shares(targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return targets[:, None] * counted, counted.to(dtype) / counted.sum().clamp(min=1)
 
 
+def chunk_tokens(vocab: int, dim: int, dtype: torch.dtype, on_cpu: bool, in_place: bool) -> int:
+    """The tokens in a chunk. Unless a kernel works `in_place`, each logit also has an fp32 copy and a gradient."""
+    if on_cpu:
+        return max(FEWEST_TOKENS, CPU_LOGITS // vocab)
+    each = dtype.itemsize if in_place else 2 * dtype.itemsize + 4
+    tokens = max(DEVICE_BYTES, vocab * dim * dtype.itemsize) // (vocab * each)
+    return max(FEWEST_TOKENS, tokens - tokens % 128)  # Whole tiles of the matmuls.
+
+
 def _in_chunks(
     x: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype, want_dx: bool, want_dweight: bool, request: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss and its gradients, in fp32, from matmuls in `dtype`. A gradient that is not wanted is empty."""
-    wide, vocab, on_cpu = compute_dtype(dtype), len(weight), x.device.type == "cpu"
+    wide, (vocab, dim), on_cpu = compute_dtype(dtype), weight.shape, x.is_cpu
     targets, shares = _shares(targets, wide)
     if on_cpu and ((targets < 0) | (targets >= vocab)).any():
         raise UsageError(f"targets must be from 0 to {vocab - 1}, or {IGNORE_INDEX} to be ignored")
     # No loss scale is known yet to lift small probabilities into fp16's range, so its gradients use bf16.
     grad_dtype = torch.bfloat16 if dtype == torch.float16 else dtype
-    head = weight.to(dtype)
-    grad_head = head.to(grad_dtype) if want_dx else head
-    losses = torch.empty_like(shares)
+    head = _head(weight, dtype)
+    grad_head = _head(weight, grad_dtype) if want_dx and grad_dtype != dtype else head
     dx = x.new_empty(x.shape if want_dx else 0, dtype=wide)
-    dweight = x.new_zeros(weight.shape if want_dweight else 0, dtype=wide)
-    step = max(FEWEST_TOKENS, (CPU_LOGITS if on_cpu else DEVICE_LOGITS) // vocab)
-    fused = on_cpu and not intercepted([x, weight])
-    backend = choose(request, Call("cross_entropy", x.device, wide, step, vocab)) if fused else portable
-    buffer = head.new_empty(min(step, len(x)), vocab)
+    dweight = x.new_empty(weight.shape if want_dweight else 0, dtype=wide)
+    if not len(x):
+        return shares.sum(), dx, dweight.zero_()
+    watched = on_cpu and intercepted([x, weight])
+    backend = portable if watched else choose(request, Call("cross_entropy", x.device, dtype, len(x), vocab))
+    step = min(len(x), chunk_tokens(vocab, dim, dtype, on_cpu, in_place=backend is not portable))
+    buffer, losses = head.new_empty(step, vocab), []
 
     with full_precision(x.device):
         for start in range(0, len(x), step):
             chunk = slice(start, start + step)
-            rows, target, share = x[chunk], targets[chunk], shares[chunk]
+            rows = x[chunk]
             logits = matmul(request, rows.to(dtype), head.T, buffer[: len(rows)])
-            loss, dlogits = backend.cross_entropy(logits, target[:, 0])
-            losses[chunk] = torch.where(share > 0, loss[:, None], 0)
+            loss, dlogits = backend.cross_entropy(logits, targets[chunk, 0])
+            losses.append(loss)
             if want_dx or want_dweight:
-                # The shares go on the narrow side of each matmul, which saves a pass over the logits.
                 dlogits = dlogits.to(grad_dtype)
-                if want_dx:
-                    dx[chunk] = matmul(request, dlogits, grad_head) * share
-                if want_dweight and grad_dtype == wide:
-                    matmul(request, dlogits.T, rows * share, dweight, add=True)
-                elif want_dweight:
-                    dweight += dlogits.T @ (rows * share).to(grad_dtype)
+            # The shares go on the narrow side of each matmul, which saves a pass over the logits.
+            if want_dx:
+                matmul(request, dlogits, grad_head, dx[chunk])
+            if want_dweight:
+                scaled = torch.mul(rows, shares[chunk], out=rows.new_empty(rows.shape, dtype=grad_dtype))
+                matmul(request, dlogits.T, scaled, dweight, add=start > 0)
             del dlogits
-    return (losses * shares).sum(), dx, dweight
+    total = (torch.where(shares > 0, torch.cat(losses)[:, None], 0) * shares).sum()
+    return total, dx.mul_(shares) if want_dx else dx, dweight
+
+
+def _head(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The weight in this dtype. An accelerator keeps the copy within `cached_weights`."""
+    return weight.to(dtype) if weight.is_cpu else cast(weight.detach(), dtype)
+
+
+def _loss_and_gradients(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """`_in_chunks`. On an accelerator a tracer sees one op, as it could not follow the kernels within."""
+    if x.is_cpu or not intercepted([x, weight]):
+        return _in_chunks(x, weight, *others)
+    private.tell_flop_counters(torch.ops.mhc.linear_cross_entropy, _flops)
+    return _traced(x, weight, *others)
+
+
+def _flops(x: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype, dx: bool, dweight: bool, _: str) -> int:
+    return 2 * len(x) * weight.numel() * (1 + dx + dweight)
 
 
 def _differentiable_gradients(x: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,7 +127,9 @@ def _differentiable_gradients(x: Tensor, weight: Tensor, targets: Tensor) -> tup
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    forward = staticmethod(_in_chunks)
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        return _loss_and_gradients(*inputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -115,7 +148,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         if torch.is_grad_enabled():
             dx, dweight = (part * grad for part in _differentiable_gradients(x, weight, targets))
         else:
-            dx, dweight = gradients or _in_chunks(x, weight, targets, *ctx.settings)[1:]
+            dx, dweight = gradients or _loss_and_gradients(x, weight, targets, *ctx.settings)[1:]
             if not (checks.readable(grad) and grad == 1):
                 dx, dweight = dx.mul_(grad), dweight.mul_(grad)
         want_dx, want_dweight = ctx.needs_input_grad[:2]

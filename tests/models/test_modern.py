@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from torch.nn import functional as F
 from torch.nn.attention import varlen
 
 from mhc.errors import UsageError
-from mhc.models import KVCache, Transformer, generate, packing
+from mhc.models import KVCache, Transformer, flash, generate, packing
 from tests.compare import assert_near, forward_backward
 from tests.models.small import IDS, MODERN, stirred
 
@@ -95,7 +96,10 @@ def mock_varlen(*args, **kwargs):
     assert (bounds.dtype, bounds[0], bounds[-1], call["window_size"]) == (torch.int32, 0, len(q), (-1, 0))
     assert torch.equal(bounds, call["cu_seq_k"])
     assert bounds.diff().max() <= min(call["max_q"], call["max_k"])
-    assert q.shape == k.shape == v.shape
+    assert bounds.diff().min() >= 0
+    assert k.shape == v.shape
+    assert k.shape == q.shape or call.get("enable_gqa", "enable_gqa" not in VARLEN_SIGNATURE.parameters)
+    k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], 1) for part in (k, v))
     out = []
     for a, b in itertools.pairwise(bounds.tolist()):
         scores = torch.einsum("qhd,khd->hqk", q[a:b], k[a:b]) / q.shape[-1] ** 0.5
@@ -108,28 +112,69 @@ VARLEN_SIGNATURE = inspect.signature(varlen.varlen_attn)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("path", ["masked", "by segment", "varlen"])
+@pytest.mark.parametrize("path", ["masked", "by segment", "varlen", "gpu varlen", "gpu masked", "gpu by segment"])
 def test_packed_and_padded_rows_give_what_each_gives_alone(layout, path, monkeypatch):
-    model, given = stirred(**MODERN | {"kv_heads": None if path == "varlen" else 2}, hash_layers=1), LAYOUTS[layout]
+    model, given = stirred(**MODERN, hash_layers=1), LAYOUTS[layout]
     real = given.get("mask", torch.ones_like(MASK))
     want = forward_backward(
         lambda: torch.cat([model(ids)[0] for row in documents_alone(**given) for ids in row]),
         parameters=model.parameters(),
     )
-    calls, attention = [], packing._attention
-    monkeypatch.setattr(packing, "_attention", lambda *args: calls.append(len(args) == 4) or attention(*args))
-    if path == "by segment":
-        monkeypatch.setattr(packing, "LONGEST_MASKED", 8)
-    elif path == "varlen":
-        monkeypatch.setattr(packing, "has_varlen_kernel", lambda q: True)
-        monkeypatch.setattr(varlen, "varlen_attn", mock_varlen)
+    calls, attention = set(), F.scaled_dot_product_attention
+
+    def sdpa(q, k, v, mask=None, **options):
+        calls.add("causal" if mask is None else "masked")
+        assert mask is None or k.shape[1] == q.shape[1] or not path.startswith("gpu")  # It would take the math path.
+        return attention(q, k, v, mask, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", sdpa)
+    monkeypatch.setattr(
+        flash.varlen, "varlen_attn", lambda *args, **kw: calls.add("varlen") or mock_varlen(*args, **kw)
+    )
+    monkeypatch.setattr(packing, "has_flash_attention", lambda q, v: path.endswith("varlen"))
+    if path != "masked":
+        monkeypatch.setattr(packing, "LONGEST_MASKED", 7)
+    if path == "gpu by segment":
+        monkeypatch.setattr(packing, "LONGEST_UNSYNCED", 8)
+    if path.startswith("gpu"):
+        as_on_a_gpu(monkeypatch)
     got = forward_backward(lambda: model(IDS.masked_fill(~real, -1), **given)[real], parameters=model.parameters())
     assert_near(got, want, 1e-3)
-    assert set(calls) == {"masked": {True}, "by segment": {False}, "varlen": set()}[path]
+    assert calls == ({"varlen", "masked"} if path == "gpu varlen" else {path.split()[-1].replace("segment", "causal")})
+
+
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(packing, "_packs_in_place", lambda tensor: True)
+    monkeypatch.setattr(packing, "_takes_groups", lambda q, v, masked: False)
+
+
+@pytest.mark.parametrize("often", [0.0, 0.1, 0.5, 1.0])
+@pytest.mark.parametrize(("length", "padded"), [(24, False), (27, False), (27, True)])
+def test_fixed_bounds_hold_any_number_of_documents(often, length, padded, monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    monkeypatch.setattr(packing, "LONGEST_MASKED", 8)
+    monkeypatch.setattr(packing, "has_flash_attention", lambda q, v: True)
+    monkeypatch.setattr(flash.varlen, "varlen_attn", mock_varlen)
+    documents, mask = (torch.rand(3, length) < often).cumsum(1), torch.rand(3, length) < (0.7 if padded else 1)
+    packed = packing.pack(mask if padded else None, documents, False, documents.device)[1]
+    assert packed.bounds.shape == (2 * -(-3 * length // 8) + 1,)
+    sees = (documents[:, :, None] == documents[:, None]) & (mask[:, :, None] == mask[:, None])
+
+    def formula(q, k, v):
+        scores = q @ k.repeat_interleave(2, 1).mT / 2
+        return scores.masked_fill(~sees.tril()[:, None], -torch.inf).softmax(-1) @ v.repeat_interleave(2, 1)
+
+    inputs = [torch.randn(3, heads, length, 4, dtype=torch.float64) for heads in (4, 2, 2)]
+    got = forward_backward(lambda *parts: packing.attend(*parts, packing.Visibility(packed)), *inputs)
+    for mine, wanted in zip(got, forward_backward(formula, *inputs), strict=True):
+        torch.testing.assert_close(mine, wanted)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_cache_remembers_padding_and_documents(layout):
+@pytest.mark.parametrize("gpu", [False, True])
+def test_the_cache_remembers_padding_and_documents(layout, gpu, monkeypatch):
+    if gpu:
+        as_on_a_gpu(monkeypatch)
     model, cache, given = stirred(**MODERN).eval(), KVCache(), LAYOUTS[layout]
     real = given.get("mask", torch.ones_like(MASK))
     with torch.no_grad():

@@ -28,12 +28,22 @@ def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, inv_rms: Tensor) 
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
-    """`a @ b` for two matrices, either of which may be a transposed view; into `out`, or added to it."""
-    return torch.addmm(out, a, b, out=out) if add and out is not None else torch.mm(a, b, out=out)
+    """`a @ b` for two matrices, either of which may be a transposed view; into `out`, or added to it.
+
+    `out` may be in fp32 when they are in half precision.
+    """
+    if out is None or out.dtype == a.dtype:
+        return torch.addmm(out, a, b, out=out) if add and out is not None else torch.mm(a, b, out=out)
+    if a.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(a.device) >= (8, 0):
+        return torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)  # cuBLAS adds as it goes.
+    return out.add_(a @ b) if add else out.copy_(a @ b)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's loss [T] and its gradient [T, vocab], in fp32, for targets [T]. It may overwrite the logits."""
+    """Each token's loss [T] and its gradient [T, vocab], in fp32, for targets [T].
+
+    It may overwrite the logits. A kernel may write the gradient over half-precision ones, in bf16.
+    """
     wide = compute_dtype(logits.dtype)
     in_place = logits.is_cpu and logits.dtype == wide
     log_p = torch.log_softmax(logits, -1, out=logits) if in_place else logits.log_softmax(-1, dtype=wide)

@@ -13,7 +13,7 @@ from mhc.backends import interface
 from mhc.backends.interface import HALF, Call, UnavailableError
 from mhc.errors import require
 
-OPS = tuple(interface.OPS)
+OPS = (*interface.OPS, "cross_entropy", "rotate_qk")
 FUSES_EXPERTS = True
 MOST_STREAMS = 16
 MOST_EXPERTS = 1023  # of torch's grouped matmul
@@ -26,6 +26,8 @@ _FUNCTIONS = {
     "dispatching": interface.OPS["dispatch"],
     "combining": interface.OPS["combine"],
     "sorting": ("sort_slots",),
+    "loss": interface.MODEL_OPS["cross_entropy"],
+    "rotary": interface.MODEL_OPS["rotate_qk"],
     "activation": (*interface.OPS["swiglu"], "quantized_swiglu", "slot_swiglu_backward"),
     "products": ("grouped_mm", "grouped_mm_weight", "quantized_mm"),
     "quantizing": ("quantize_rows", "quantize_weight"),

@@ -1,4 +1,4 @@
-"""The ops of the reference model that only the CPU needs, where torch runs them as chains of small ones."""
+"""RMSNorm and the CPU's attention, for the devices on which torch runs them as chains of small ops."""
 
 from types import ModuleType
 
@@ -6,10 +6,20 @@ import torch
 from torch import Tensor
 
 from mhc.backends import choose, portable, requested
+from mhc.backends.choice import BY_DEVICE, offers
 from mhc.backends.interface import Call, compute_dtype
 from mhc.ops.library import by_token, like, op
 
 LONGEST_FUSED = 1024  # tokens. A head's keys and values must stay in cache; past that, torch's attention tiles better.
+
+
+def has_kernel(name: str, x: Tensor) -> bool:
+    """Whether the back end for x has a kernel for this op. Compiled code takes torch's ops, which it can fuse."""
+    if torch.compiler.is_compiling() or x.dtype == torch.float64 or not x.numel():
+        return False
+    request = requested()
+    has_back_end = x.device.type in BY_DEVICE if request == "auto" else request != "portable"
+    return has_back_end and offers(request, x.device, name)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

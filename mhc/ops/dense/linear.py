@@ -8,13 +8,16 @@ from torch.nn import functional as F
 
 from mhc.backends import choose, portable, requested
 from mhc.backends.interface import Call, matmul_dtype
-from mhc.ops.library import by_token, full_precision, intercepted, product_dtype, transformed
+from mhc.ops.library import autocast_dtype, by_token, full_precision, intercepted, product_dtype, transformed
+from mhc.ops.weight_cache import cast
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear`. A CPU without instructions for half precision multiplies in fp32, which is tens of times faster."""
     dtype = product_dtype(x)
-    if not x.is_cpu or matmul_dtype(x.device, dtype) != torch.float32:
+    if not x.is_cpu:
+        return F.linear(x, _narrowed(weight, x))
+    if matmul_dtype(x.device, dtype) != torch.float32:
         return F.linear(x, weight)
     if dtype != torch.float32:
         x, weight = x.float(), weight.float()
@@ -23,6 +26,14 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
         if not usual or torch.compiler.is_compiling() or transformed([x, weight]):
             return F.linear(x, weight).to(dtype)
         return _Linear.apply(by_token(x, 1), weight, requested()).view(*x.shape[:-1], len(weight)).to(dtype)
+
+
+def _narrowed(weight: Tensor, x: Tensor) -> Tensor:
+    """Autocast's copy of a weight, which `cached_weights` keeps for a whole step."""
+    dtype = autocast_dtype(x.device)
+    # Without gradients autocast's own cache may span a generation. A wrapper, such as a DTensor, casts itself.
+    leave = not torch.is_grad_enabled() or weight.dtype != torch.float32 or hasattr(weight, "__tensor_flatten__")
+    return weight if dtype is None or leave else cast(weight, dtype)
 
 
 def matmul(request: str, a: Tensor, b: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:

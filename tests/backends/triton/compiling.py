@@ -104,11 +104,23 @@ def experts(dtype, dim, limit=None, k=8):
     backend.swiglu_backward(backend.swiglu(pre, limit), pre, fp32(TOKENS * k), limit)
 
 
+def loss(dtype, vocab):
+    backend.cross_entropy(empty(dtype, TOKENS, vocab), empty(torch.int64, TOKENS))
+
+
+def rotary(dtype, dim, normed=True):
+    qkv, table, weight = empty(dtype, TOKENS, 12, dim), fp32(TOKENS // 2, dim), fp32(dim) if normed else None
+    *parts, inv_rms = backend.rotate_qk(qkv, table, table, weight, weight, 8, 1e-6)
+    backend.rotate_qk_backward(*parts, table, table, qkv if normed else None, weight, weight, inv_rms)
+
+
 # Between them, these launch every kernel.
 USUAL = [
     (connection, BF16, 4096),
     (fused, BF16, 4096),
     (sinkhorn, 4),
+    (loss, BF16, 65536),
+    (rotary, BF16, 128),
     (dispatch, BF16, 4096, "fp8"),
     (experts, BF16, 4096, 7.0),
     (matmuls, BF16, 4096),
@@ -129,6 +141,10 @@ ODD = [
     (dispatch, FP16, 1000, "int8", 0, None, True),
     (dispatch, FP32, 1, "none", 0, 1),
     (quantized, FP32, 1000, "int8"),
+    (loss, FP16, 50257),
+    (loss, FP32, 1),
+    (rotary, FP16, 80, False),
+    (rotary, FP32, 2),
     (sinkhorn, 1),
     (sinkhorn, 16),
 ]

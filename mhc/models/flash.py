@@ -1,0 +1,19 @@
+"""torch's variable-length FlashAttention. Import this late, as torch's module imports the compiler."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+from torch.nn.attention import varlen
+
+# torch 2.11 has no such keyword, and takes grouped heads without it.
+_GROUPED: dict[str, Any] = {}
+if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters:
+    _GROUPED["enable_gqa"] = True
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int) -> Tensor:
+    """For q [T, heads, head_dim], within the segments between `bounds`, of which none has over `longest` tokens."""
+    y = varlen.varlen_attn(q, k, v, bounds, bounds, longest, longest, window_size=(-1, 0), **_GROUPED)
+    assert isinstance(y, Tensor)
+    return y
