@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from mhc import ops
+from mhc.backends.portable.routing import row_experts
 
 
 class MLPExperts(nn.Module):
@@ -31,7 +32,7 @@ class MLPExperts(nn.Module):
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         """Rows [R, dim], sorted by expert, with `counts` [E] for each -> [R, dim]."""
-        expert = torch.searchsorted(counts.cumsum(0)[:-1], torch.arange(len(rows), device=rows.device), right=True)
+        expert = row_experts(counts, rows.shape[0])
 
         def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             y = ops.grouped_linear(x, weight, counts)

@@ -29,16 +29,28 @@ def sort_slots(expert_idx: Tensor, bins: Bins) -> Plan:
     local = expert_idx.flatten().long() - bins.start
     local = torch.where((local >= 0) & (local < experts), local, experts)  # Slots left out sort last.
     expert, slot = sort_ids(local, experts)
-    firsts = torch.searchsorted(expert, torch.arange(experts + 1, device=local.device))
-    counts, row, kept = firsts.diff(), torch.arange(slots, device=local.device), expert < experts
+    sizes = _occurrences(local, experts + 1)
+    counts, row, kept = sizes[:-1], torch.arange(slots, dtype=torch.int32, device=local.device), expert < experts
     if bins.capacity is not None:
-        rank = row - firsts[expert]
-        row, kept = expert * bins.capacity + rank, kept & (rank < bins.capacity)
+        rank = row - (sizes.cumsum(0, dtype=torch.int32) - sizes)[expert]
+        row, kept = expert.int() * bins.capacity + rank, kept & (rank < bins.capacity)
         counts = counts.clamp(max=bins.capacity)
     row = torch.where(kept, row, -1)
     dest = torch.empty_like(row).scatter(0, slot, row)
-    order = row.new_full((bins.rows(slots) + 1,), -1).scatter(0, row + 1, slot)[1:]
-    return Plan(dest.int(), order.int(), counts.int())
+    order = row.new_full((bins.rows(slots) + 1,), -1).scatter(0, row.long() + 1, slot.int())[1:]
+    return Plan(dest, order.clone(), counts.clone())
+
+
+def row_experts(counts: Tensor, rows: int) -> Tensor:
+    """The expert of each sorted row, from `counts` [E]: int32 [rows]. The last also gets those that are nobody's."""
+    starts = counts[:-1].cumsum(0, dtype=torch.int32)
+    return _occurrences(starts.long(), rows + 1)[:-1].cumsum(0, dtype=torch.int32)
+
+
+def _occurrences(values: Tensor, bound: int) -> Tensor:
+    """`bincount` without a host sync. Ascend leaves `searchsorted`, and such sums in int64, to its auxiliary CPU."""
+    ones = torch.ones_like(values, dtype=torch.int32)
+    return ones.new_zeros(bound).scatter_add(0, values, ones)
 
 
 def take(source: Tensor, index: Tensor) -> Tensor:
