@@ -13,6 +13,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mhc.errors import UsageError
@@ -81,7 +82,9 @@ def is_target(spec: Any) -> bool:
 def locate(target: Any) -> Callable[..., Any]:
     """Import the class or function that a `_target_` names."""
     try:
-        found = pkgutil.resolve_name(str(target))
+        # A model on the meta device may be the first to import the module, whose own tensors must still be real.
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            found = pkgutil.resolve_name(str(target))
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(
             f"cannot import {TARGET}={target} ({error}): give package.module.Name, "

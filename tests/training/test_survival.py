@@ -112,7 +112,7 @@ def test_a_run_folder_is_never_overwritten(finished, unbroken, tmp_path):
         ({"model__dim": 32, "model__top_k": 1}, "model.dim was 16 and is now 32; model.top_k was 2"),
         ({"data__path": other}, "the corpus was data.path=.*corpus.txt.* is now data.path=.*other.txt"),
         ({"data__val_fraction": 0.5}, "data.val_fraction"),
-        ({"optim": "adamw"}, "optim was muon and is now adamw"),
+        ({"optim": "adamw"}, "optim.name was muon and is now adamw"),
         ({"trainer__max_steps": 5}, "past trainer.max_steps=5"),
     ]:
         with pytest.raises(RunStopped, match=message):
@@ -250,7 +250,7 @@ def test_a_folder_in_use_is_refused(run, unbroken):
 def test_a_damaged_checkpoint_points_to_the_one_before(run, unbroken):
     job(run, **MUON)
     os.truncate(run / "checkpoints/last.ckpt", 1000)
-    with pytest.raises(RunStopped, match=r"damaged.*step-00000004\.ckpt"):
+    with pytest.raises(UsageError, match=r"damaged.*step-00000004\.ckpt"):
         job(run, resume="auto", **MUON)
     job(run, resume=run / "checkpoints/step-00000004.ckpt", **MUON)
     assert_identical(run, unbroken)
