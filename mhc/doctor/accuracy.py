@@ -1,134 +1,104 @@
-"""Results and gradients against the formulas in float64, and a short training run against the portable path."""
+"""Results and gradients against formulas in float64: each layer, a model on packed documents, and Muon's update."""
 
 import copy
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from mhc.backends import choose, clear_used, requested, selfcheck, use_backend
-from mhc.backends.interface import HALF, Call
-from mhc.doctor.cases import CASES, Case, Size
+from mhc.backends import use_backend
+from mhc.doctor.errors import judge, limit, row_errors, whole_error
+from mhc.doctor.layers import CASES, Case
+from mhc.doctor.sizes import Size
 from mhc.models import Transformer
-from mhc.nn import aux_loss, param_groups, update_balance
+from mhc.training.muon import Muon
 
-CHUNK = 2048  # tokens that the formula takes at once
-STEPS = 20
-LOSS_GAP = 0.02
-
-
-class WrongResultError(Exception):
-    pass
+CHUNK = 2048  # tokens that a layer's formula takes at once
 
 
 def check(name: str, size: Size) -> str:
     case = CASES[name](size)
-    error, where = largest_error(case, size.device)
-    limit = max(3e-2 if size.dtype in HALF else 1e-4, {"none": 0, "int8": 0.05, "fp8": 0.12}[case.quant])
-    if not error <= limit:
-        raise WrongResultError(f"{where} is off by {error:.1e}, and the limit is {limit:g}")
-    return f"error {error:.0e}, limit {limit:g}"
+    return judge(*largest_error(case, size.wide_device), limit(size.dtype, case.branch_dtype, quant=case.quant))
 
 
-def check_against_portable(call: Call) -> str:
-    """For an op that `mhc.reference` does not have."""
-    error, limit = selfcheck.error(choose(requested(), call), selfcheck.trial(call)), selfcheck.tolerance(call)
-    if not error <= limit:
-        raise WrongResultError(f"it is off the portable path by {error:.1e}, and the limit is {limit:g}")
-    return f"error {error:.0e} against the portable path, limit {limit:g}"
-
-
-def largest_error(case: Case, device: torch.device) -> tuple[float, str]:
-    """The largest relative error of any token's result or gradient, or of any weight's gradient, and where it is.
-
-    One norm over a whole tensor would hide a few wrong tokens among thousands.
-    """
-    wide = device if device.type == "cuda" else torch.device("cpu")  # NPUs and MPS have no float64.
+def largest_error(case: Case, wide: torch.device) -> tuple[float, str]:
+    """The largest relative error of any token's result or gradient, or of any weight's gradient, and where it is."""
 
     def widened(tensors: Sequence[Tensor], tokens: slice = slice(None)) -> list[Tensor]:
         moved = (tensor.detach()[tokens].to(wide) for tensor in tensors)
         return [tensor.double().requires_grad_() if tensor.is_floating_point() else tensor for tensor in moved]
 
-    inputs = [tensor.requires_grad_(tensor.is_floating_point()) for tensor in case.inputs]
-    outputs = _listed(case.ours(*inputs, *(weight.requires_grad_() for weight in case.weights)))
-    upstream = [torch.randn_like(out) for out in outputs]
-    _backward(outputs, upstream)
-    mine, weights, errors = _named(outputs, inputs), widened(case.weights), []
-    for start in range(0, len(inputs[0]), CHUNK):
+    x = case.inputs[0].requires_grad_()
+    out = case.layer(x)
+    out.backward(upstream := torch.randn_like(out))
+    weights, errors = widened(case.weights), []
+    for start in range(0, len(x), CHUNK):
         tokens = slice(start, start + CHUNK)
-        chunk = widened(inputs, tokens)
-        results = _listed(case.formula(*chunk, *weights))
-        _backward(results, widened(upstream, tokens))
-        for what, wanted in _named(results, chunk).items():
-            error, token = _row_errors(mine[what][tokens], wanted).max(0)
+        chunk = widened(case.inputs, tokens)
+        wanted = case.formula(*chunk, *weights)
+        wanted.backward(upstream[tokens].to(wide).double())
+        for what, got, want in ("the result", out, wanted), ("the input's gradient", _gradient(x), _gradient(chunk[0])):
+            error, token = row_errors(got[tokens], want).max(0)
             errors.append((error.item(), f"{what}, at token {start + int(token)},"))
-    if weights:
-        # A bias's or a scale's few entries are sums over all tokens, and may cancel. So they are judged together.
-        pairs = [(_gradient(own), _gradient(other)) for own, other in zip(case.weights, weights, strict=True)]
-        groups = {f"the gradient of weight {i}": [pair] for i, pair in enumerate(pairs) if pair[0].ndim > 1}
-        groups["the gradient of the biases and scales"] = [pair for pair in pairs if pair[0].ndim == 1]
-        for what, group in groups.items():
-            if group:
-                got, want = (torch.cat([t.flatten() for t in side])[None] for side in zip(*group, strict=True))
-                errors.append((_row_errors(got, want).item(), what))
+    pairs = [(_gradient(own), _gradient(other)) for own, other in zip(case.weights, weights, strict=True)]
+    errors += [(whole_error(*pair), f"the gradient of weight {i}") for i, pair in enumerate(pairs) if pair[0].ndim > 1]
+    # A bias's or a scale's few entries are sums over all tokens, and may cancel. So they are judged together.
+    if vectors := [pair for pair in pairs if pair[0].ndim == 1]:
+        errors.append((whole_error(*map(torch.cat, zip(*vectors, strict=True))), "the gradient of the biases and scales"))
     return max(errors)
 
 
-def _listed(results: Any) -> list[Tensor]:
-    return [results] if isinstance(results, Tensor) else list(results)
+def documents(size: Size) -> str:
+    """Packed rows and the chunked loss, against each document alone with all its logits.
+
+    It has no router, whose near ties would fall either way, and no connection, whose first gradients nearly cancel.
+    """
+    with size.wide_device:
+        model = Transformer(size.vocab, **size.model_options(), dense_layers=size.layers, connection="residual")
+    exact = copy.deepcopy(model).double()
+    exact.config["stream_dtype"] = None
+    ids, targets = torch.randint(size.vocab, (2, size.tokens // size.seq_len, size.seq_len))
+    numbers = document_ids(*ids.shape)
+    with use_backend("portable"):
+        expected = 0.0
+        for row, own in enumerate(numbers):
+            for number in own.unique():
+                inputs, wanted = (part[row, own == number].to(size.wide_device) for part in (ids, targets))
+                share = F.cross_entropy(exact(inputs[None])[0], wanted, reduction="sum") / ids.numel()
+                share.backward()
+                expected += share.item()
+    with size.autocast():
+        ids, targets, numbers = (part.to(size.device) for part in (ids, targets, numbers))
+        loss = model.to(size.device).loss(ids, targets, document_ids=numbers)
+    loss.backward()
+    errors = [(abs(loss.item() / expected - 1), "the loss")]
+    for (name, own), other in zip(model.named_parameters(), exact.parameters(), strict=True):
+        errors.append((whole_error(_gradient(own), _gradient(other)), f"the gradient of {name}"))
+    return judge(*max(errors), limit(size.dtype))
 
 
-def _backward(outputs: list[Tensor], upstream: list[Tensor]) -> None:
-    pairs = [(out, grad.detach()) for out, grad in zip(outputs, upstream, strict=True) if out.requires_grad]
-    if pairs:
-        torch.autograd.backward([out for out, _ in pairs], [grad for _, grad in pairs])
+def document_ids(rows: int, seq_len: int) -> Tensor:
+    """[rows, seq_len]. Each row has a document of one token, and about four of random lengths."""
+    starts = torch.zeros(rows, seq_len, dtype=torch.int64).scatter(1, torch.randint(seq_len, (rows, 3)), 1)
+    starts[:, 1] = 1
+    return starts.cumsum(1)
+
+
+def muon(size: Size) -> str:
+    """One step on two experts' matrices, against the same iteration on their singular values."""
+    grad = torch.randn(2, 2 * size.hidden, size.dim)
+    weight = torch.zeros_like(grad).to(size.device).requires_grad_()
+    weight.grad = grad.to(size.device)
+    Muon([weight], lr=1.0).step()
+    u, values, vh = torch.linalg.svd(grad.to(size.wide_device).double(), full_matrices=False)
+    values = values / values.norm(dim=1, keepdim=True)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    # On an accelerator it iterates in bf16, and each iteration magnifies the last one's rounding.
+    most = 1e-3 if size.device.type in ("cpu", "mps") else 0.1
+    return judge(whole_error(weight, -(u * values[:, None]) @ vh), "the update", most)
 
 
 def _gradient(tensor: Tensor) -> Tensor:
     return torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
-
-
-def _named(outputs: list[Tensor], inputs: list[Tensor]) -> dict[str, Tensor]:
-    grads = {f"the gradient of input {i}": _gradient(x) for i, x in enumerate(inputs) if x.requires_grad}
-    return {f"result {i}": out for i, out in enumerate(outputs)} | grads
-
-
-def _row_errors(got: Tensor, want: Tensor) -> Tensor:
-    """For each row, relative to its own norm or the mean one, whichever is larger. NaN counts as infinite."""
-    if got.shape != want.shape:
-        raise WrongResultError(f"a result has shape {list(got.shape)}, not {list(want.shape)}")
-    got, want = got.detach().to(want.device).double().flatten(1), want.detach().double().flatten(1)
-    norms = want.norm(dim=1)
-    return ((got - want).norm(dim=1) / norms.clamp(min=max(norms.mean().item(), 1e-30))).nan_to_num(nan=math.inf)
-
-
-def train(size: Size, **options: Any) -> str:
-    """The same model and batches on both paths. Each token follows from the one before, so the loss must fall."""
-    model = Transformer(64, size.dim, 2, 4, hidden_dim=size.hidden, **options).to(size.device)
-    batches = ((torch.randint(64, (STEPS, size.tokens // 32, 1)) + 5 * torch.arange(33)) % 64).to(size.device)
-    with use_backend("portable"):
-        expected = _losses(copy.deepcopy(model), batches, size)
-    clear_used()
-    losses = _losses(model, batches, size)
-    gap = ((losses - expected).abs().max() / expected[0]).item()
-    summary = f"loss {losses[0]:.3f} to {losses[-1]:.3f}; portable {expected[-1]:.3f}; largest gap {gap:.1e}"
-    if not gap <= LOSS_GAP:
-        raise WrongResultError(f"the runs diverge: {summary} of the first loss, and the limit is {LOSS_GAP}")
-    if not losses[-1] < 0.9 * losses[0]:
-        raise WrongResultError(f"the model does not learn: {summary}")
-    return summary
-
-
-def _losses(model: Transformer, batches: Tensor, size: Size) -> Tensor:
-    optimizer, losses = torch.optim.AdamW(param_groups(model, 0.1), lr=0.03 / size.dim), []
-    for batch in batches:
-        with torch.autocast(size.device.type, torch.bfloat16, enabled=size.dtype == torch.bfloat16):
-            loss = model.loss(batch[:, :-1], batch[:, 1:])
-        (loss + aux_loss(model)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        update_balance(model)
-        losses.append(loss.detach())
-    return torch.stack(losses).cpu()

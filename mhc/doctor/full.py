@@ -3,117 +3,61 @@
 import contextlib
 import importlib.util
 import json
-import os
 import time
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from mhc.backends import UnavailableError
-from mhc.backends.npu import vendor
-from mhc.doctor import accuracy, quick, speed
-from mhc.doctor.cases import CASES, Size
-from mhc.doctor.steps import FAILED, LEFT_OUT, OK, Outcome, Step, Worker, perform
+from mhc.backends import requested
+from mhc.doctor import build, plan, quick
+from mhc.doctor.sizes import full_sizes
+from mhc.doctor.steps import FAILED, LEFT_OUT, OK, Outcome, Step, Worker
 from mhc.files import atomic_write
 
-BUDGET = 465  # seconds. On a GPU, timings end here, so that the whole takes under 8 minutes. No check is ever cut.
-HUNG = 600  # seconds for one step
-DEVICE_FILES = Path("/dev")
-# Each driver's files there, and the variable that hides its devices.
-DRIVERS = {
-    "NVIDIA GPU": ("nvidia[0-9]*", "CUDA_VISIBLE_DEVICES"),
-    "NPU": ("davinci[0-9]*", "ASCEND_RT_VISIBLE_DEVICES"),
-}
+BUDGET = 465  # seconds. On a GPU, timings end here, so that the whole takes under 8 minutes. No check is left out.
+HUNG = 600  # seconds for a step on any other device
 
 
 def qualify(out: str | None = None) -> bool:
     """Run every step on the accelerator, or else on the CPU, and return whether none failed."""
-    found = list(quick.devices())
+    deadline, found = time.monotonic() + BUDGET, list(quick.devices())
     device, description = found[1] if len(found) > 1 else found[0]
-    return run(plan(device), device, [*quick.surroundings(), f"{device}: {description}"], out)
+    sizes, jobs = full_sizes(device), dict[str, Callable[[], Outcome]]()
+    if device.type == "cuda" and requested() != "portable":
+        jobs["build the kernels"] = partial(build.build, plan.calls(sizes), build.processes(device))
+    with contextlib.closing(Worker(device)) as worker:
+        jobs |= {step.name: partial(attempt, worker, step, deadline) for step in plan.plan(sizes)}
+        return run(jobs, [*quick.surroundings(), f"{device}: {description}"], out)
 
 
-def sizes(device: torch.device) -> tuple[list[Size], Size]:
-    """Those of the checks, of which the first is also timed, and that of the training runs."""
-    bf16, fp32 = partial(Size, device, torch.bfloat16), partial(Size, device, torch.float32)
-    if device.type in ("cpu", "mps"):
-        return [fp32(2048, 512), bf16(515, 256)], fp32(256, 64)
-    return [bf16(16384, 4096), bf16(4099, 1024), fp32(4099, 1024)], bf16(2048, 1024)
-
-
-def plan(device: torch.device) -> list[Step]:
-    checked, small = sizes(device)
-    steps = [Step(f"find the {kind}", partial(_unusable, kind)) for kind in _installed() if device.type == "cpu"]
-    steps += [Step(f"{name}, {size}", partial(accuracy.check, name, size)) for size in checked for name in CASES]
-    for call in quick.model_calls(device, min(checked[0].tokens, 1024), checked[0].dim):
-        steps.append(Step(f"{call.op}, {Size(*call[1:5])}", partial(accuracy.check_against_portable, call)))
-    models: dict[str, dict[str, Any]] = {
-        "": {},
-        ", single pass and int8 experts": {"single_pass": True, "expert_quant": "int8", "stream_dtype": small.dtype},
-    }
-    for name, options in models.items():
-        steps.append(Step(f"train {accuracy.STEPS} steps{name}", partial(accuracy.train, small, **options)))
-
-    size, liger = checked[0], device.type != "cpu" and importlib.util.find_spec("liger_kernel") is not None
-    timings = {
-        "HyperConnection": partial(speed.connections, size, "HyperConnection", liger),
-        f"HyperSequential of {speed.DEPTH}": partial(speed.connections, size, "HyperSequential", liger),
-        "MoE": partial(speed.moe, size, "none"),
-        "MoE, int8 experts": partial(speed.moe, size, "int8"),
-        "MoE, fp8 experts": partial(speed.moe, size, "fp8"),
-        f"SinglePassSequential of {speed.DEPTH}": partial(speed.connections, size, "SinglePassSequential", False),
-    }
-    if liger:  # Last, as it tunes itself at length.
-        timings["MoE beside Liger"] = partial(speed.moe, size, "none", liger)
-    steps.append(Step("time a copy", partial(speed.copy_rate, device), timing=True))
-    return steps + [Step(f"time {name}, {size}", work, timing=True) for name, work in timings.items()]
-
-
-def _installed() -> list[str]:
-    """The accelerators that have a driver here, and that the user has not hidden."""
-    return [
-        kind
-        for kind, (files, visible) in DRIVERS.items()
-        if any(DEVICE_FILES.glob(files)) and os.environ.get(visible) not in ("", "-1")
-    ]
-
-
-def _unusable(kind: str) -> str:
-    """A pass on the CPU must not be taken for a pass on the accelerator."""
-    if kind == "NPU":
-        vendor.imported("torch_npu")  # It says why, if that is the cause.
-    raise UnavailableError(
-        f"this machine has {kind}s that torch {torch.__version__} cannot use, so only the CPU is checked. "
-        f"If that is what you mean, set {DRIVERS[kind][1]} to nothing"
-    )
-
-
-def run(steps: list[Step], device: torch.device, header: list[str], out: str | None) -> bool:
+def run(jobs: Mapping[str, Callable[[], Outcome]], header: list[str], out: str | None) -> bool:
     """Print each step as it starts and ends. `out` is written again after each, so that it survives a crash."""
     start, done = time.monotonic(), dict[str, Outcome]()
-    _write(out, header, done, len(steps))
+    _write(out, header, done, len(jobs))
     print(*header, "", sep="\n")
-    with contextlib.closing(Worker(device)) as worker:
-        for index, step in enumerate(steps, 1):
-            spent = time.monotonic() - start
-            print(f"[{index:>2}/{len(steps)} {spent:3.0f} s] {step.name}: ", end="", flush=True)
-            done[step.name] = perform(step, device) if device.type == "cpu" else _apart(worker, step, spent)
-            print(_line(done[step.name]), flush=True)
-            _write(out, header, done, len(steps))
-    print(f"\n{_verdict(done, len(steps))}" + (f"\nWrote {out}" if out else ""))
+    for index, (name, job) in enumerate(jobs.items(), 1):
+        began = time.monotonic()
+        print(f"[{index:>2}/{len(jobs)} {began - start:3.0f} s] {name}: ", end="", flush=True)
+        done[name] = job()._replace(seconds=round(time.monotonic() - began, 1))
+        _write(out, header, done, len(jobs))
+        print(_line(done[name]), flush=True)
+    print(f"\n{_verdict(done, len(jobs))}" + (f"\nWrote {out}" if out else ""))
     return all(outcome.status != FAILED for outcome in done.values())
 
 
-def _apart(worker: Worker, step: Step, spent: float) -> Outcome:
-    limited = step.timing and worker.device.type == "cuda"
+def attempt(worker: Worker, step: Step, deadline: float) -> Outcome:
+    """Perform the step within its own time, and a timing on a GPU also before the deadline."""
+    if missing := [name for name in step.needs if importlib.util.find_spec(name) is None]:
+        return Outcome(LEFT_OUT, f"{missing[0]} is not installed")
+    on_gpu = worker.device.type == "cuda"
+    seconds = step.seconds if on_gpu else HUNG
+    left = min(seconds, deadline - time.monotonic()) if step.timing and on_gpu else seconds
     with contextlib.suppress(TimeoutError):
-        if not limited or spent < BUDGET:
-            return worker.perform(step, BUDGET - spent if limited else HUNG)
-    if limited:
+        if left > 0:
+            return worker.perform(step, left)
+    if step.timing and on_gpu:
         return Outcome(LEFT_OUT, "out of time; a second run finds the kernels built, and gets further")
-    return Outcome(FAILED, f"it did not end within {HUNG} s")
+    return Outcome(FAILED, f"it did not end within {seconds:.0f} s")
 
 
 def _line(outcome: Outcome) -> str:

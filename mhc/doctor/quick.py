@@ -5,8 +5,7 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -14,11 +13,14 @@ from types import ModuleType
 import torch
 
 from mhc.backends import choice, portable, selfcheck
-from mhc.backends.interface import MODEL_OPS, OPS, Bins, Call, UnavailableError
+from mhc.backends.interface import Call, UnavailableError
+from mhc.doctor import kernels
+from mhc.doctor.errors import judge
+from mhc.doctor.sizes import Size
+from mhc.doctor.timing import best_seconds
 from mhc.files import cache_dir
 
 PACKAGES = ("mhc-moe", "torch", "triton", "torch-npu", "lightning", "hydra-core", "transformers", "liger-kernel")
-TURNS = 7
 
 
 @dataclass
@@ -33,28 +35,28 @@ class Finding:
 
 
 def examine() -> bool:
-    """Print the findings, and return whether every kernel that loads agrees with the portable path."""
+    """Print the findings, and return whether every kernel that loads is right."""
     print(*surroundings(), sep="\n")
     if choice.requested() != "auto":
         print("Below is what auto would choose.")
     healthy = True
     for device, description in devices():
-        print(f"\n{device}: {description}\n  {'op':<15}{'dtype':<10}{'back end':<10}{'error':>8}{'speed-up':>10}")
+        print(f"\n{device}: {description}\n  {'op':<18}{'dtype':<10}{'back end':<10}{'error':>8}{'speed-up':>10}")
         reasons: dict[tuple[str, str], list[str]] = {}
         for call in typical_calls(device):
             finding, dtype = diagnose(call), str(call.dtype).removeprefix("torch.")
             error = "-" if finding.error is None else f"{finding.error:.0e}"
             speed = "-" if finding.speed_up is None else f"{finding.speed_up:.1f}x"
             flag = "  MISMATCH" if finding.mismatch else ""
-            print(f"  {call.op:<15}{dtype:<10}{finding.chosen:<10}{error:>8}{speed:>10}{flag}", flush=True)
+            print(f"  {call.op:<18}{dtype:<10}{finding.chosen:<10}{error:>8}{speed:>10}{flag}", flush=True)
             for name_and_reason in finding.passed_over.items():
                 reasons.setdefault(name_and_reason, []).append(f"{call.op} ({dtype})")
             healthy &= not finding.mismatch
         for (name, reason), calls in reasons.items():
             which = "every op" if len(calls) == len(typical_calls(device)) else ", ".join(calls)
             print(f"  {name} was skipped for {which}: {reason}")
-    print("\nErrors and speed-ups are against the portable path, forward and backward.")
-    print("No mismatch." if healthy else "A kernel disagrees with the portable path; auto will not use it.")
+    print("\nErrors are against float64, and speed-ups against the portable path, forward and backward.")
+    print("No mismatch." if healthy else "A kernel gives wrong results: MHC_BACKEND=portable avoids it.")
     return healthy
 
 
@@ -85,22 +87,10 @@ def devices() -> Iterator[tuple[torch.device, str]]:
 
 
 def typical_calls(device: torch.device) -> list[Call]:
-    """Each op at the size of a small model's layer."""
-    calls = []
-    for op in OPS:
-        for dtype in [torch.float32] if op == "sinkhorn" else [torch.float32, torch.bfloat16]:
-            call = Call(
-                op, device, dtype, 512 if device.type == "cpu" else 4096, 512, 4, top_k=2, experts=8, out_dim=512
-            )
-            call = call._replace(quant="int8") if op in ("dispatch", "quantized_mm") else call
-            calls.append(call._replace(bins=Bins(8, 0, 8)) if op == "dispatch" else call)
-    return calls + model_calls(device, 512, 512)
-
-
-def model_calls(device: torch.device, tokens: int, dim: int) -> list[Call]:
-    """The reference model's other ops, which have kernels of ours only on a CPU. Attention's width is one head's."""
-    ops = MODEL_OPS if device.type == "cpu" else ()
-    return [Call(op, device, torch.float32, tokens, 64 if op == "attention" else dim, top_k=4) for op in ops]
+    """The usual form of each op that `--full` checks, at the size of a small model's layer."""
+    sizes = (Size(device, dtype, 512 if device.type == "cpu" else 4096, 512) for dtype in (torch.float32, torch.bfloat16))
+    by_size = [kernels.calls(size, every_form=False).values() for size in sizes]
+    return list(dict.fromkeys(call for calls in zip(*by_size, strict=True) for call in calls))
 
 
 def diagnose(call: Call) -> Finding:
@@ -123,7 +113,7 @@ def _try(backend: ModuleType, call: Call, finding: Finding) -> str | None:
         backend.load(call)
     except UnavailableError as failure:
         return str(failure)
-    if fault := selfcheck.fault(backend, call) or _fault_at_full_size(backend, call, finding):
+    if fault := _fault(backend, call, finding):
         finding.mismatch = True
         return fault
     run = selfcheck.trial(call)
@@ -132,28 +122,16 @@ def _try(backend: ModuleType, call: Call, finding: Finding) -> str | None:
     return None
 
 
-def _fault_at_full_size(backend: ModuleType, call: Call, finding: Finding) -> str | None:
+def _fault(backend: ModuleType, call: Call, finding: Finding) -> str | None:
     try:
+        if fault := selfcheck.fault(backend, call):
+            return fault
         with getattr(backend, "on_trial", nullcontext)(call.device):
-            finding.error = selfcheck.error(backend, selfcheck.trial(call))
+            finding.error, where = kernels.largest_error(backend, call)
+        judge(finding.error, where, kernels.limit_of(call))
     except Exception as failure:  # The other ops are still worth a report.
-        return f"at a larger size it fails with {type(failure).__name__}: {failure}"
-    if finding.error > selfcheck.tolerance(call):
-        return f"at a larger size it differs from the portable path by {finding.error:.2g}, relative"
+        return f"{type(failure).__name__}: {failure}"
     return None
-
-
-def best_seconds(works: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
-    """Each one's best time. They take turns, so that a slow spell hits all alike."""
-    synchronize, times = torch.get_device_module(device).synchronize, [float("inf")] * len(works)
-    for _ in range(TURNS):
-        for index, work in enumerate(works):
-            synchronize()
-            start = time.perf_counter()
-            work()
-            synchronize()
-            times[index] = min(times[index], time.perf_counter() - start)
-    return times
 
 
 def _version(package: str) -> str:

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from mhc import reference
-from mhc.doctor import cases
-from mhc.doctor.cases import EXPERTS, STREAMS, TOP_K, Size
-from mhc.doctor.quick import best_seconds
+from mhc.doctor import layers
+from mhc.doctor.sizes import STREAMS, Size
+from mhc.doctor.timing import Work, best_seconds, ready
 
-Work = Callable[[], object]
 DEPTH = 4  # connections in a stack
 
 
@@ -30,11 +29,11 @@ def copy_rate(device: torch.device) -> str:
 def connections(size: Size, form: str, liger: bool) -> str:
     """Around branches that do nothing. The baselines' weights are in the streams' dtype, which is faster than fp32."""
     count, x = 1 if form == "HyperConnection" else DEPTH, size.data(STREAMS, size.dim)
-    layer = cases.connections(size, form, _nothing, count)
+    layer = layers.connections(size, form, _nothing, count)
     weights = [weight.detach().to(size.dtype).requires_grad_() for weight in layer.parameters()]
 
     def compiled() -> Work:
-        formula = cases.plain_connections(form, _nothing, _compiled)
+        formula = layers.plain_connections(form, _nothing, _compiled)
         return _both_ways(lambda x: formula(x, *weights), x, weights)
 
     def ligers() -> Work:
@@ -52,23 +51,23 @@ def connections(size: Size, form: str, liger: bool) -> str:
 
 def moe(size: Size, quant: str, liger: bool = False) -> str:
     """The baselines are not quantised. Liger has no router, and gets the plain one."""
-    (layer, weights), x = cases.moe_layer(size, quant, quant), size.data(size.dim)
-    (router, *experts), bias = weights, torch.zeros(EXPERTS, device=size.device)
+    (layer, weights), x = layers.moe_layer(size, quant, quant), size.data(size.dim)
+    (router, *experts), bias = weights, torch.zeros(size.experts, device=size.device)
 
     def compiled() -> Work:
-        return _both_ways(lambda x: _compiled(reference.moe)(x, router, bias, *experts, TOP_K), x, weights)
+        return _both_ways(lambda x: _compiled(reference.moe)(x, router, bias, *experts, size.top_k), x, weights)
 
     def ligers() -> Work:
         from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
 
         def other(x: Tensor) -> Tensor:
-            expert_idx, shares, _ = reference.route(x, router.to(x.dtype), bias, TOP_K)
+            expert_idx, shares, _ = reference.route(x, router.to(x.dtype), bias, size.top_k)
             return LigerFusedMoEFunction.apply(x, *experts, expert_idx.int(), shares)
 
         return _both_ways(other, x, weights)
 
     least = 5 * x.nbytes + 3 * sum(weight.nbytes for weight in experts)
-    flops = 18 * size.tokens * TOP_K * size.dim * size.hidden
+    flops = 18 * size.tokens * size.top_k * size.dim * size.hidden
     baselines = {"Liger": ligers} if liger else {"torch.compile": compiled}
     return _compare(_both_ways(layer, x, weights), baselines, size, least, flops)
 
@@ -96,14 +95,9 @@ def _both_ways(function: Callable[[Tensor], Tensor], x: Tensor, weights: Sequenc
 
 def _compare(ours: Work, baselines: dict[str, Callable[[], Work]], size: Size, least: int, flops: int = 0) -> str:
     """`least` is the fewest bytes that the layer could move."""
-    ready, broken = {}, []
-    for name, build in baselines.items():
-        try:
-            ready[name] = build()
-        except Exception as failure:  # That says nothing about our kernels.
-            broken.append(f"{name} did not run ({type(failure).__name__}: {str(failure).strip()[:200]!r})")
-    mine, *others = best_seconds([ours, *ready.values()], size.device)
+    works, broken = ready(baselines)
+    mine, *others = best_seconds([ours, *works.values()], size.device)
     rates = f"{1000 * mine:.2f} ms, {least / mine / bandwidth(size.device):.0%} of the bandwidth"
     rates += f", {flops / mine / 1e12:.3g} TFLOP/s" if flops else ""
-    ratios = (f"{name} {1000 * t:.2f} ms ({t / mine:.2f}x ours)" for name, t in zip(ready, others, strict=True))
+    ratios = (f"{name} {1000 * t:.2f} ms ({t / mine:.2f}x ours)" for name, t in zip(works, others, strict=True))
     return "; ".join([rates, *ratios, *broken])

@@ -4,9 +4,12 @@ import contextlib
 import gc
 import importlib
 import multiprocessing
+import os
+import signal
+import threading
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -23,6 +26,8 @@ class Step(NamedTuple):
     name: str
     work: Callable[[], str]  # It returns what it found, or raises.
     timing: bool = False
+    seconds: float = 90  # On a GPU, it counts as hung after this long.
+    needs: tuple[str, ...] = ()  # optional packages
 
 
 class Outcome(NamedTuple):
@@ -30,6 +35,7 @@ class Outcome(NamedTuple):
     text: str
     back_ends: str = ""
     traceback: str = ""
+    seconds: float = 0
 
 
 def perform(step: Step, device: torch.device) -> Outcome:
@@ -41,6 +47,7 @@ def perform(step: Step, device: torch.device) -> Outcome:
         with warnings.catch_warnings(record=True) as caught, contextlib.nullcontext() if step.timing else guard(device):
             warnings.simplefilter("always")
             text = step.work()
+            torch.get_device_module(device).synchronize()  # A kernel's error must not surface in the next step.
     except UnsupportedError as error:
         return Outcome(LEFT_OUT, str(error))
     except Exception as error:
@@ -63,8 +70,8 @@ class Worker:
     One bad address in a kernel leaves a GPU unusable to its process, and a kernel or a compiler can hang or crash.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, variables: Mapping[str, str] | None = None) -> None:
+        self.device, self.variables = device, dict(variables or {})
         self.process: Any = None
 
     def perform(self, step: Step, seconds: float) -> Outcome:
@@ -72,8 +79,9 @@ class Worker:
         if self.process is None:
             context = multiprocessing.get_context("spawn")
             self.pipe, far_end = context.Pipe()
-            self.process = context.Process(target=_serve, args=(far_end, str(self.device)))
-            self.process.start()
+            process = context.Process(target=_serve, args=(far_end, str(self.device), self.variables))
+            process.start()
+            self.process = process
             far_end.close()
         try:
             self.pipe.send(step)
@@ -87,19 +95,38 @@ class Worker:
             raise TimeoutError
         return outcome
 
+    def kill(self) -> None:
+        """End the process, and the compilers that it has started. Any thread may call this."""
+        if (process := self.process) is not None:
+            if hasattr(os, "killpg"):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+
     def close(self) -> None:
         if self.process is not None:
+            self.kill()
+            self.process.join(10)  # Until then it holds the device's memory.
             self.pipe.close()
-            self.process.join(3)
-            self.process.kill()
             self.process = None
 
 
-def _serve(pipe: Connection, name: str) -> None:
+def _serve(pipe: Connection, name: str, variables: dict[str, str]) -> None:
+    if hasattr(os, "setsid"):
+        os.setsid()
+        threading.Thread(target=_end_with_parent, daemon=True).start()
+    os.environ.update(variables)
     if name.startswith("npu"):
         importlib.import_module("torch_npu")  # torch knows no such device until then.
     device = torch.device(name)
-    with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+    with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             pipe.send(perform(pipe.recv(), device))
             gc.collect()  # The next step needs the memory.
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.killpg(0, signal.SIGKILL)
