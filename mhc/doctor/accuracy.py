@@ -45,7 +45,9 @@ def largest_error(case: Case, wide: torch.device) -> tuple[float, str]:
     errors += [(whole_error(*pair), f"the gradient of weight {i}") for i, pair in enumerate(pairs) if pair[0].ndim > 1]
     # A bias's or a scale's few entries are sums over all tokens, and may cancel. So they are judged together.
     if vectors := [pair for pair in pairs if pair[0].ndim == 1]:
-        errors.append((whole_error(*map(torch.cat, zip(*vectors, strict=True))), "the gradient of the biases and scales"))
+        errors.append(
+            (whole_error(*map(torch.cat, zip(*vectors, strict=True))), "the gradient of the biases and scales")
+        )
     return max(errors)
 
 

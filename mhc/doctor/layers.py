@@ -62,7 +62,9 @@ def plain_connections(
 
 
 def stack(size: Size, form: str, branch_dtype: torch.dtype | None = None) -> Case:
-    layer = connections(size, form, lambda h: h.tanh().to(branch_dtype or h.dtype), 1 if form == "HyperConnection" else 3)
+    layer = connections(
+        size, form, lambda h: h.tanh().to(branch_dtype or h.dtype), 1 if form == "HyperConnection" else 3
+    )
     formula = plain_connections(form, torch.tanh)
     return Case(layer, formula, [size.data(STREAMS, size.dim)], list(layer.parameters()), branch_dtype=branch_dtype)
 

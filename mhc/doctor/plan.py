@@ -32,7 +32,9 @@ def plan(sizes: Sizes) -> list[Step]:
     steps += _layers(checked, "HyperSequential", "MoE")
     vocabulary = sizes.vocabulary
     steps += [
-        Step(f"documents and a vocabulary of {vocabulary.vocab}, {vocabulary}", partial(accuracy.documents, vocabulary)),
+        Step(
+            f"documents and a vocabulary of {vocabulary.vocab}, {vocabulary}", partial(accuracy.documents, vocabulary)
+        ),
         Step(f"train {training.STEPS} steps", partial(training.against_portable, trained, "adamw")),
         *_whole_steps(sizes.timed),
         Step("Muon", partial(accuracy.muon, checked)),

@@ -88,7 +88,9 @@ def devices() -> Iterator[tuple[torch.device, str]]:
 
 def typical_calls(device: torch.device) -> list[Call]:
     """The usual form of each op that `--full` checks, at the size of a small model's layer."""
-    sizes = (Size(device, dtype, 512 if device.type == "cpu" else 4096, 512) for dtype in (torch.float32, torch.bfloat16))
+    sizes = (
+        Size(device, dtype, 512 if device.type == "cpu" else 4096, 512) for dtype in (torch.float32, torch.bfloat16)
+    )
     by_size = [kernels.calls(size, every_form=False).values() for size in sizes]
     return list(dict.fromkeys(call for calls in zip(*by_size, strict=True) for call in calls))
 

@@ -25,7 +25,9 @@ EXPERTS = ("grouped_mm", "eager")
 
 def compare(size: Size, eager: bool, compiled: bool) -> str:
     """Our step's time, that of each baseline asked for, and the ratio to the fastest."""
-    batches = list(torch.randint(size.vocab, (MICRO_BATCHES, size.tokens // size.seq_len, size.seq_len)).to(size.device))
+    batches = list(
+        torch.randint(size.vocab, (MICRO_BATCHES, size.tokens // size.seq_len, size.seq_len)).to(size.device)
+    )
     ours, baseline = _ours(size, batches), functools.cache(lambda: Baseline(size, batches))
     builders = {"transformers eager": lambda: baseline().eager()} if eager else {}
     builders |= {"transformers compiled": lambda: baseline().compiled()} if compiled else {}

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mhc import backends
+from mhc import backends, private
 from mhc.backends import choice
 from mhc.backends.interface import UnsupportedError
 
@@ -122,6 +122,8 @@ def _serve(pipe: Connection, name: str, variables: dict[str, str]) -> None:
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             pipe.send(perform(pipe.recv(), device))
+            if private.compiler_loaded():
+                torch.compiler.reset()
             gc.collect()  # The next step needs the memory.
 
 

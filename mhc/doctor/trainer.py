@@ -16,7 +16,7 @@ from mhc.doctor.training import optimizer_settings
 from mhc.fields import merge
 
 STEPS, SAVED = 4, 2
-# Of the weights' change since step SAVED. A GPU's sums are not deterministic, and a lost optimiser state gives over 0.3.
+# Of the weights' change since step SAVED. A GPU's sums are not deterministic; a lost optimiser state gives far more.
 LIMIT = 0.1
 
 
@@ -24,7 +24,9 @@ def resume(size: Size, sharded: bool) -> str:
     """A run, and another from its checkpoint half way."""
     with _folder() as folder:
         _train(size, folder / "plain", checkpoint={"sharded": sharded})
-        _train(size, folder / "other", checkpoint={"sharded": sharded}, resume=str(_checkpoint(folder / "plain", SAVED)))
+        _train(
+            size, folder / "other", checkpoint={"sharded": sharded}, resume=str(_checkpoint(folder / "plain", SAVED))
+        )
         return _compare(folder, "after a resume")
 
 
@@ -37,7 +39,7 @@ def graph(size: Size) -> str:
 
 @contextlib.contextmanager
 def _folder() -> Iterator[Path]:
-    """A folder with a corpus, which also takes the prepared tokens."""
+    """A scratch folder with a corpus."""
     with tempfile.TemporaryDirectory(prefix="mhc-doctor-") as name:
         texts = (" ".join(f"{a} times {b} is {a * b}." for b in range(1 + a % 7)) for a in range(500))
         Path(name, "corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
@@ -50,17 +52,18 @@ def _train(size: Size, run: Path, **changes: Any) -> None:
     seq_len = 4 * size.seq_len
     rows, precision = max(1, size.tokens // seq_len), "bf16-mixed" if size.dtype == torch.bfloat16 else "32-true"
     data = {"path": str(run.with_name("corpus.jsonl")), "mask_documents": True, "val_fraction": 0.02}
+    trainer = {"max_steps": STEPS, "accelerator": size.device.type, "precision": precision}
     config = {
         "run_dir": str(run),
         "data": data | {"seq_len": seq_len, "batch_size": 2 * rows, "micro_batch_size": rows},
         "model": size.model_options() | {"layers": 1, "hidden_dim": min(size.hidden, 128)},  # for small checkpoints
         "optim": optimizer_settings("muon", size) | {"warmup_steps": 0, "final_fraction": 1.0},
-        "trainer": {"max_steps": STEPS, "accelerator": size.device.type, "precision": precision},
+        "trainer": trainer | {"enable_progress_bar": False},
         "checkpoint": {"every": SAVED},
         "sample": {"tokens": 0},
     }
     with contextlib.redirect_stdout(io.StringIO()):
-        summary = train(merge(merge(config, {"trainer": {"enable_progress_bar": False}}), changes))
+        summary = train(merge(config, changes))
     if summary["skipped_steps"]:
         raise WrongResultError(f"{summary['skipped_steps']} of {STEPS} steps had a loss or gradient that is not finite")
 

@@ -32,7 +32,9 @@ def optimizer_settings(name: str, size: Size) -> dict[str, Any]:
 
 
 def optimizer_for(model: torch.nn.Module, name: str, size: Size, head: Tensor | None = None) -> Optimizer:
-    return build_optimizer(model, Config.from_dict({"run_dir": ".", "optim": optimizer_settings(name, size)}).optim, head)
+    return build_optimizer(
+        model, Config.from_dict({"run_dir": ".", "optim": optimizer_settings(name, size)}).optim, head
+    )
 
 
 def batch(size: Size) -> list[Tensor]:

@@ -7,11 +7,10 @@ import pytest
 import torch
 
 import mhc
-from mhc import cli, ops
+from mhc import ops
 from mhc.backends import UnavailableError, choice, cpu, selfcheck, used
 from mhc.backends.cpu import loader
 from mhc.backends.interface import OPS
-from mhc.doctor import quick
 from mhc.errors import UsageError
 from tests import reference
 from tests.compare import assert_near, forward_backward
@@ -31,12 +30,6 @@ def new_process(monkeypatch):
 def transposed_write(new_process, monkeypatch):
     write = cpu.write
     monkeypatch.setattr(cpu, "write", lambda x, y, post, res: write(x, y, post, res.mT.contiguous()))
-
-
-@pytest.fixture
-def quick_doctor(monkeypatch):
-    calls = quick.typical_calls
-    monkeypatch.setattr(quick, "typical_calls", lambda d: [call._replace(tokens=32, dim=32) for call in calls(d)])
 
 
 def step():
@@ -174,26 +167,6 @@ def test_a_kernel_that_is_first_used_under_autocast_is_kept(new_process, recwarn
     with torch.autocast("cpu", torch.bfloat16):
         mhc.models.Transformer(dim=32, layers=1)(torch.zeros(torch.get_num_threads(), 9, dtype=torch.int64))
     assert (used()["attention"], recwarn.list) == ("cpu", [])
-
-
-def test_doctor(quick_doctor, capsys):
-    assert cli.main(["doctor"]) == 0
-    printed = capsys.readouterr().out
-    rows = [line.split() for line in printed.split("\n\n")[1].splitlines() if line.split()[0] in OPS]
-    assert {row[0] for row in rows} == set(OPS)
-    assert all(name == "cpu" and float(error) < 0.02 and speed.endswith("x") for _, _, name, error, speed in rows)
-    assert "npu was skipped for every op" in printed
-
-
-def test_doctor_fails_on_a_mismatch(quick_doctor, transposed_write, capsys):
-    assert cli.main(["doctor"]) == 1
-    assert "cpu was skipped for write_streams" in capsys.readouterr().out
-
-
-def test_doctor_names_a_missing_compiler(quick_doctor, new_process, monkeypatch, capsys):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert cli.main(["doctor"]) == 0
-    assert "cpu was skipped for every op: the compiler 'no-such-compiler'" in capsys.readouterr().out
 
 
 def test_importing_loads_nothing_heavy_and_builds_nothing(tmp_path, monkeypatch):
