@@ -56,7 +56,9 @@ def attempt(worker: Worker, step: Step, deadline: float) -> Outcome:
         if left > 0:
             return worker.perform(step, left)
     if step.timing and on_gpu:
-        return Outcome(LEFT_OUT, f"out of time after {max(left, 0):.0f} s; a second run finds the kernels built, and gets further")
+        return Outcome(
+            LEFT_OUT, f"out of time after {max(left, 0):.0f} s; a second run finds the kernels built, and gets further"
+        )
     return Outcome(FAILED, f"it did not end within {seconds:.0f} s")
 
 

@@ -71,13 +71,13 @@ def full_sizes(device: torch.device) -> Sizes:
             checked._replace(tokens=256, dim=64, layers=2),
             checked._replace(tokens=512, layers=2, vocab=8192, seq_len=256),
         )
-    gib = torch.get_device_module(device).get_device_properties(device).total_memory / 2**30
+    gib = torch.get_device_module(device).get_device_properties(device.index).total_memory / 2**30
     # An NPU's float64 runs on the host, which is slow.
     tokens, experts = (16_387, 128) if device.type == "cuda" and gib > 70 else (4099, 32)
     checked = Size(device, torch.bfloat16, tokens, 2048, experts, top_k=8)
     model = checked._replace(tokens=2048, experts=32)
     # The timed model and transformers' are on the device together. With 6 layers, that is about 60 GiB.
-    layers, tokens = (6, 8192) if gib > 70 else (2, 8192) if gib > 38 else (1, 4096)
+    layers, tokens = (6 if gib > 70 else 4 if gib > 55 else 2, 8192) if gib > 38 else (1, 4096)
     return Sizes(
         checked,
         checked._replace(dtype=torch.float32),

@@ -158,7 +158,7 @@ def test_the_ratio_is_to_the_faster_baseline_on_its_faster_experts(monkeypatch):
 
 
 def test_the_bf16_baseline_trains_fp32_weights():
-    baseline = step_time.Baseline(MODEL._replace(dtype=torch.bfloat16), [torch.randint(64, (2, 16))])
+    baseline = step_time.Baseline(MODEL._replace(dtype=torch.bfloat16, dim=64), [torch.randint(64, (2, 16))])
     before = [weight.detach().clone() for weight in baseline.masters]
     baseline._step(baseline.model, "grouped_mm")
     for old, master, weight in zip(before, baseline.masters, baseline.weights, strict=True):
@@ -218,13 +218,14 @@ def test_it_needs_only_torch():
 
 
 ON_ASCEND = """
-import sys, torch
+import sys, torch, types
 from mhc import cli
 from mhc.doctor import full, plan
 from mhc.doctor.sizes import Size, Sizes
 def sizes(device):
+    torch.npu.get_device_properties = lambda index: types.SimpleNamespace(total_memory=64 << 30)
     real, size = full_sizes(device), Size(device, torch.bfloat16, 19, 512)
-    assert real.checked.dtype == size.dtype
+    assert (real.checked.dtype, real.timed.layers) == (size.dtype, 4)
     model = size._replace(tokens=32, seq_len=16, experts=4, top_k=2)
     return Sizes(size, size, model, model, model)
 every, full_sizes, full.full_sizes = plan.plan, full.full_sizes, sizes

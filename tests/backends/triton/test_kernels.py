@@ -10,7 +10,7 @@ from mhc.backends import portable, selfcheck
 from mhc.backends import triton as backend
 from mhc.backends.interface import OPS, Bins, Call, Mixing
 from mhc.doctor import accuracy
-from mhc.doctor.full import Size
+from mhc.doctor.sizes import Size
 from tests import reference
 from tests.compare import assert_near
 
