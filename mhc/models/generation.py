@@ -146,7 +146,7 @@ def _right_aligned(ids: Tensor, mask: Tensor | None, document_ids: Tensor | None
     real = torch.ones_like(ids, dtype=torch.bool) if mask is None else checked_mask(mask, ids)
     if document_ids is not None:
         check_documents(document_ids, ids)
-        documents = document_starts(document_ids).cumsum(1)
+        documents = document_starts(document_ids).cumsum(1, dtype=torch.int32)
         real = real & (documents == (documents * real).amax(1, keepdim=True))
     counts = real.sum(1).tolist()
     if 0 in counts:

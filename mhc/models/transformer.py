@@ -65,6 +65,7 @@ class Transformer(nn.Module):
 
         mask [B, T]: True on real tokens. Nothing attends to the others, and their logits mean nothing.
         document_ids [B, T]: a token attends only within its run of equal ids, where positions start again.
+            Outside a CUDA graph they may stay on the CPU, which is faster.
         """
         state = self.embed(ids, mask)
         context = self.context(ids, state, cache, mask=mask, document_ids=document_ids)

@@ -8,7 +8,7 @@ from torch import Tensor
 from mhc.backends.triton.arithmetic import put
 from mhc.backends.triton.tiles import ALIGNMENT, launch, power_of_two
 
-# Few, wide programs: each reads its row twice, and the rows in progress should stay in the cache meanwhile.
+# A program reads its row twice. Wide ones keep fewer rows in progress, so more of each is still in the cache.
 WIDEST, MOST_WARPS = 8192, 16
 
 
