@@ -30,13 +30,13 @@ class Objective:
         loss = getattr(self.model, "loss", None)
         return callable(loss) and not isinstance(loss, nn.Module)
 
-    def logits(self, inputs: Tensor, document_ids: Tensor | None = None) -> Any:
-        output = self.model(inputs, **self._keywords(document_ids))
+    def logits(self, inputs: Tensor, document_ids: Tensor | None = None, mask: Tensor | None = None) -> Any:
+        output = self.model(inputs, **self._keywords(document_ids, mask))
         return getattr(output, "logits", output)
 
     def cross_entropy(self, batch: Batch) -> Tensor:
         """The sum over the targets, in nats. A user's `loss` may have other terms, so it plays no part here."""
-        return summed_cross_entropy(self.logits(batch.inputs, batch.document_ids), batch.targets)
+        return summed_cross_entropy(self.logits(batch.inputs, batch.document_ids, batch.mask), batch.targets)
 
     def training_loss(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The loss summed over the targets, and the routers' losses as a mean, if there are any."""
@@ -45,7 +45,7 @@ class Objective:
         count = batch.target_count()
         # A mean over no targets is NaN, and so may its gradient be. Any valid targets will do, times a count of 0.
         targets = torch.where(count > 0, batch.targets, batch.inputs)
-        mean = self.model.loss(batch.inputs, targets, **self._keywords(batch.document_ids))
+        mean = self.model.loss(batch.inputs, targets, **self._keywords(batch.document_ids, batch.mask))
         if not isinstance(mean, Tensor) or mean.ndim:
             raise UsageError(f"{self._name}.loss(ids, targets) must give a scalar tensor, not {_shape(mean)}")
         return widened(mean) * count, self._router_losses()
@@ -87,6 +87,20 @@ class Objective:
                     "add it, or set that to false"
                 )
 
+    def masks_documents(self) -> bool:
+        """Whether the documents of a row can be kept apart."""
+        try:
+            self.check_documents()
+        except UsageError:
+            return False
+        return True
+
+    @cached_property
+    def _takes_mask(self) -> bool:
+        """As `Transformer` does. Without `document_ids` beside it, `mask` may well mean an attention matrix."""
+        methods = [self.model.forward, self.model.loss] if self.own_loss else [self.model.forward]
+        return all({"mask", "document_ids"} <= inspect.signature(method).parameters.keys() for method in methods)
+
     @property
     def _name(self) -> str:
         return type(self.model).__name__
@@ -99,8 +113,9 @@ class Objective:
     def _router_losses(self) -> Tensor | None:
         return aux_loss(self._routers) if self._routers else None
 
-    def _keywords(self, document_ids: Tensor | None) -> dict[str, Any]:
-        return {} if document_ids is None else {"document_ids": document_ids}
+    def _keywords(self, document_ids: Tensor | None, mask: Tensor | None) -> dict[str, Any]:
+        keywords = {} if document_ids is None else {"document_ids": document_ids}
+        return keywords | {"mask": mask} if mask is not None and self._takes_mask else keywords
 
     def _sees_the_future(self, ids: Tensor, vocab_size: int, mask_documents: bool) -> bool:
         """Whether the logits of the first half of `ids` depend on the second.

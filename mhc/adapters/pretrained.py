@@ -34,10 +34,10 @@ class StockObjective(Objective):
     def training_loss(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         if self.own_loss or not self._stock_routers:
             return super().training_loss(batch)
-        with self._stock_routers.recording():
-            keywords = self._keywords(batch.document_ids) | self._stock_routers.forward_kwargs
+        with self._stock_routers.recording(batch.mask):
+            keywords = self._keywords(batch.document_ids, batch.mask) | self._stock_routers.forward_kwargs
             output = self.model(batch.inputs, **keywords)
-        theirs, ours = self._stock_routers.loss(output), self._router_losses()
+        theirs, ours = self._stock_routers.loss(output, batch.mask), self._router_losses()
         balance = theirs if ours is None else ours if theirs is None else ours + theirs
         return summed_cross_entropy(output.logits, batch.targets), balance
 
@@ -66,8 +66,10 @@ class StockObjective(Objective):
 
         return StockRouters(self.model)
 
-    def _keywords(self, document_ids: Tensor | None) -> dict[str, Any]:
-        return {"use_cache": False} | ({} if document_ids is None else {"position_ids": _positions(document_ids)})
+    def _keywords(self, document_ids: Tensor | None, mask: Tensor | None) -> dict[str, Any]:
+        """Padding ends a row, so only the routers need its mask. An `attention_mask` would join the documents."""
+        keywords = {"use_cache": False} | ({} if document_ids is None else {"position_ids": _positions(document_ids)})
+        return keywords | {"router_mask": mask} if mask is not None and self._routers else keywords
 
 
 class PretrainedAdapter(Adapter):

@@ -28,7 +28,7 @@ class ReferenceObjective(Objective):
     own_loss = False
 
     def cross_entropy(self, batch: Batch) -> Tensor:
-        mean = self.model.loss(batch.inputs, batch.targets, document_ids=batch.document_ids)
+        mean = self.model.loss(batch.inputs, batch.targets, mask=batch.mask, document_ids=batch.document_ids)
         return widened(mean) * batch.target_count()
 
     def check(self, ids: Tensor, vocab_size: int, mask_documents: bool) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mhc.data.rows import ID, TARGET, PackedRows, Row
 from mhc.data.shards import ShardedTokens, Tokens
 from mhc.errors import UsageError
 
@@ -18,11 +19,15 @@ _SCAN_TOKENS = 2**20
 
 
 class Batch(NamedTuple):
-    """Each tensor is int64 [sequences, seq_len]. A target of -100 is ignored."""
+    """Each tensor is [sequences, seq_len]. A target of -100 is ignored.
+
+    `mask` is bool, and False on padding, which only ever ends a row. The others are int64.
+    """
 
     inputs: Tensor
     targets: Tensor
     document_ids: Tensor | None = None
+    mask: Tensor | None = None
 
     def target_count(self) -> Tensor:
         return (self.targets != IGNORE_INDEX).sum()
@@ -31,6 +36,11 @@ class Batch(NamedTuple):
         """Micro-batches of `size` sequences."""
         starts = range(0, len(self.inputs), size)
         return [self._map(itemgetter(slice(start, start + size))) for start in starts]
+
+    def trimmed(self) -> "Batch":
+        """Without the columns that are padding in every row."""
+        length = None if self.mask is None else max(int(self.mask.sum(1).max()), 1)
+        return self._make(None if part is None else part[:, :length] for part in self)
 
     def to(self, device: torch.device | str) -> "Batch":
         return self._map(lambda part: part.to(device))
@@ -91,23 +101,47 @@ class Documents(NamedTuple):
         )
 
 
-def make_batch(windows: Sequence[Tokens], seq_len: int, documents: Documents | None = None) -> Batch:
-    """A row for each window of up to `seq_len + 1` tokens. Past its end, inputs are 0 and targets -100."""
+def make_batch(
+    windows: Sequence[Tokens | Row], seq_len: int, documents: Documents | None = None, beside: Sequence[object] = ()
+) -> Batch:
+    """A row for each window of up to `seq_len + 1` tokens, or `Row`. Past its end, inputs are 0 and targets -100.
+
+    beside: the sources that the windows come from. If any has conversations, every batch has a mask and, if they are
+        packed, document ids: so all ranks call the model alike, whichever rows they drew.
+    """
     inputs = np.zeros((len(windows), seq_len), np.int64)
     targets, starts = np.full_like(inputs, IGNORE_INDEX), np.zeros_like(inputs, bool)
+    lengths = np.zeros((len(windows), 1), np.int64)
     for row, window in enumerate(windows):
+        if isinstance(window, list):
+            lengths[row] = _fill(inputs[row], targets[row], starts[row], window)
+            continue
         ids = np.asarray(window)
-        real = max(len(ids) - 1, 0)
+        real = lengths[row] = max(len(ids) - 1, 0)
         inputs[row, :real], targets[row, :real] = ids[:-1], ids[1:]
         if documents:
             starts[row, :real] = documents.starts(window)[:real]
-    numbers = torch.from_numpy(starts).cumsum(-1) if documents else None
-    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), numbers)
+    chat = [source for source in beside if isinstance(source, PackedRows)]
+    numbers = torch.from_numpy(starts).cumsum(-1) if documents or any(rows.packed for rows in chat) else None
+    mask = torch.from_numpy(np.arange(seq_len) < lengths) if chat else None
+    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), numbers, mask)
 
 
-def validation_windows(tokens: Tokens, seq_len: int) -> int:
-    """How many windows it takes to have every token but the first as a target."""
+def _fill(inputs: np.ndarray, targets: np.ndarray, starts: np.ndarray, row: Row) -> int:
+    """Write a row's sequences, each a document, as is the padding after them. Returns the positions that they take."""
+    at = 0
+    for flagged in row:
+        ids, stop = (flagged & ID).astype(np.int64), at + len(flagged) - 1
+        inputs[at:stop], targets[at:stop] = ids[:-1], np.where(flagged[1:] & TARGET, ids[1:], IGNORE_INDEX)
+        starts[stop : stop + 1], at = True, stop
+    return at
+
+
+def validation_windows(tokens: Tokens | PackedRows, seq_len: int) -> int:
+    """How many windows it takes to have every token but the first as a target; of conversations, how many rows."""
     _check_seq_len(seq_len)
+    if isinstance(tokens, PackedRows):
+        return tokens.count
     if len(tokens) < 2:
         raise UsageError(f"the validation set is too short: it has {len(tokens)} token, and needs at least 2")
     return -(-(len(tokens) - 1) // seq_len)
@@ -130,7 +164,7 @@ class ValidationLoader:
     Every rank gets the same number of batches, padded with targets that the loss ignores.
     """
 
-    tokens: Tokens
+    tokens: Tokens | PackedRows
     seq_len: int
     batch_size: int
     rows: slice
@@ -147,10 +181,12 @@ class ValidationLoader:
         for first in range(0, count, self.batch_size):
             positions = range(first, first + self.batch_size)[self.rows]
             windows = [_validation_window(self.tokens, at * total // count, self.seq_len) for at in positions]
-            yield make_batch(windows, self.seq_len, self.documents)
+            yield make_batch(windows, self.seq_len, self.documents, [self.tokens])
 
 
-def _validation_window(tokens: Tokens, window: int, seq_len: int) -> Tokens:
+def _validation_window(tokens: Tokens | PackedRows, window: int, seq_len: int) -> Tokens | Row:
+    if isinstance(tokens, PackedRows):
+        return tokens.row(window)
     return tokens[window * seq_len : (window + 1) * seq_len + 1]
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from mhc.data.reader import Reader
 from mhc.data.sources import Source
 from mhc.data.tokenizer import Tokenizer
 from mhc.errors import UsageError
+
+Tracked = Iterable[tuple[Path, Progress]]  # each file, with the function that moves the progress bar
 
 
 def prepare(
@@ -54,37 +56,57 @@ def read_corpus(
     files = list(dict.fromkeys(files))
     pretokenized = reader.holds_ids(files)
     bound = vocab_size if pretokenized and vocab_size is not None else tokenizer.vocab_size
-    name = f"{files[0]} (with {len(files) - 1:,} more)" if files[1:] else files[0]
-    empty = UsageError(f"the corpus {name} is empty: it gives no tokens. Give files that hold text")
     if pretokenized and all(file.suffix.lower() == ".bin" for file in files):
         with closing(_tracked(files, "Checking the token ids", progress)) as tracked:
             if corpus := in_place({file: reader.index(file) for file in files}, tracked, bound):
                 return corpus
-        raise empty
+        raise _empty(files)
     if indexed := next(filter(reader.index, files), None):
         raise UsageError(f"{indexed} has an index, so it is read where it lies: unpack the compressed token files")
 
-    stamps, kinds = stat_cache.stamps(files), [reader.kind(file) for file in files]
     options: list = [bound] if pretokenized else [tokenizer.identity(), reader.text_field, reader.encoding]
     if reader.encoding and reader.version >= 3 and not pretokenized:  # Earlier versions let UTF-8 overrule it.
         options.append("strict")
+
+    def read(tracked: Tracked) -> Iterator[Block]:
+        if pretokenized:
+            return id_blocks(tracked, bound)
+        return tokenize(_documents(tracked, reader, tokenizer), tokenizer)
+
+    return cached_corpus(files, reader, options, bound, progress, read)
+
+
+def cached_corpus(
+    files: list[Path],
+    reader: Reader,
+    options: list,
+    bound: int,
+    progress: bool,
+    read: Callable[[Tracked], Iterator[Block]],
+) -> Corpus:
+    """The ids below `bound` that `read` gives, cached under the files' contents and `options`."""
+    stamps, kinds = stat_cache.stamps(files), [reader.kind(file) for file in files]
     key = stat_cache.remembered([options, kinds], files, lambda: _key(files, kinds, options, progress))
 
     def blocks() -> Iterator[Block]:
         count = 0
         # Closed here, so that the bar is gone before an error is printed.
         with stat_cache.warnings_kept(key), closing(_tracked(files, "Tokenising", progress)) as tracked:
-            documents = _documents(tracked, reader, tokenizer)
-            for ids, begun in id_blocks(tracked, bound) if pretokenized else tokenize(documents, tokenizer):
+            for ids, begun in read(tracked):
                 count += len(ids)
                 yield ids, begun
         if not count:
-            raise empty
+            raise _empty(files)
         stat_cache.check_unchanged(files, stamps)  # Or these tokens would be cached under another content's key.
 
     corpus = cached(key, bound, blocks)
     stat_cache.warn_again(key)
     return corpus
+
+
+def _empty(files: list[Path]) -> UsageError:
+    name = f"{files[0]} (with {len(files) - 1:,} more)" if files[1:] else files[0]
+    return UsageError(f"the corpus {name} is empty: it gives no tokens. Give files that hold text")
 
 
 def _key(files: list[Path], kinds: list[str | None], options: list, progress: bool) -> str:
@@ -116,7 +138,7 @@ def _tracked(
             done += size
 
 
-def _documents(files: Iterable[tuple[Path, Progress]], reader: Reader, tokenizer: Tokenizer) -> Iterator[Iterable[str]]:
+def _documents(files: Tracked, reader: Reader, tokenizer: Tokenizer) -> Iterator[Iterable[str]]:
     """Each document as its chunks: a record of a file of records, or a whole text file."""
 
     def checked(file: Path, text: str, record: bool) -> str:

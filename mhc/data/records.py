@@ -1,4 +1,4 @@
-"""The text of each record of a JSON, CSV or Parquet file."""
+"""The records of a JSON, CSV or Parquet file: the text of each, or all of it."""
 
 import csv
 import json
@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice, product
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
+from mhc.data.chat.records import is_chat
 from mhc.data.compression import BLOCK_BYTES, Progress, read_blocks, unpacked
 from mhc.data.text import MAX_RECORD_CHARS
 from mhc.errors import UsageError, require
@@ -19,12 +20,35 @@ from mhc.files import cache_dir
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
 # Objects become tuples of pairs, so that a doubled key shows. `int` would refuse very long numbers.
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=float)
+_WHOLE_DECODER = json.JSONDecoder(parse_constant=lambda name: None)  # pandas writes a missing value as NaN.
 _HEADER_LINES = 100
 _HEADER_CHARS = 2**20
 _BAD_ROW = ". The file is cut off, or a cell with a separator, a quote or a line end is not quoted; fix the row"
+_CHAT_REMEDY = "these are chat records: set data.format=chat (--format chat)"
+T = TypeVar("T")
 
 
 def json_texts(path: Path, chunks: Iterator[str], field: str) -> Iterator[str]:
+    def text(record: Any) -> str:
+        if not isinstance(record, tuple):
+            raise ValueError(f'found {record!r:.40}, where a record such as {{"{field}": "..."}} should be')
+        return _checked_text(record[_find_field([name for name, _ in record], field)][1], field)
+
+    return _json_values(path, chunks, _DECODER, text)
+
+
+def json_records(path: Path, chunks: Iterator[str], read: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+    """`read` of each record. Its `ValueError` is given the record's place."""
+
+    def checked(record: Any) -> T:
+        if not isinstance(record, dict):
+            raise ValueError(f'found {record!r:.40}, where a record such as {{"messages": [...]}} should be')
+        return read(record)
+
+    return _json_values(path, chunks, _WHOLE_DECODER, checked)
+
+
+def _json_values(path: Path, chunks: Iterator[str], decoder: json.JSONDecoder, read: Callable[[Any], T]) -> Iterator[T]:
     """Records may be one to a line, spread over lines, or the items of an array."""
     buffer, start, line, in_array = "", 0, 1, False
     with _located(lambda: f"{path}, line {line}"):
@@ -35,7 +59,7 @@ def json_texts(path: Path, chunks: Iterator[str], field: str) -> Iterator[str]:
                 start, in_array = start + 1, not in_array
                 continue
             try:
-                record, end = _DECODER.raw_decode(buffer, start)
+                record, end = decoder.raw_decode(buffer, start)
             except json.JSONDecodeError as error:  # The record may go on in the next chunk.
                 fits = len(buffer) - start <= MAX_RECORD_CHARS
                 if fits and (chunk := next(chunks, "")):
@@ -46,9 +70,7 @@ def json_texts(path: Path, chunks: Iterator[str], field: str) -> Iterator[str]:
                 fault = "is cut off" if fits else f"is past the limit of {MAX_RECORD_CHARS:,} characters"
                 near = buffer[max(error.pos - 30, start) : error.pos + 30]
                 raise ValueError(f"the record is not valid JSON or {fault}, near {near!r}; fix or remove it") from None
-            if not isinstance(record, tuple):
-                raise ValueError(f'found {record!r:.40}, where a record such as {{"{field}": "..."}} should be')
-            yield _checked_text(record[_find_field([name for name, _ in record], field)][1], field)
+            yield read(record)
             line, start = line + buffer.count("\n", start, end), end
 
 
@@ -91,6 +113,34 @@ def _may_be_rows(row: list[str], separator: str, width: int, fewest: int) -> boo
 
 
 def parquet_texts(path: Path, field: str, progress: Progress) -> Iterator[str]:
+    def text(record: dict[str, Any]) -> str:
+        (value,) = record.values()
+        return _checked_text(value.decode() if isinstance(value, bytes) else value, field)
+
+    return _parquet_rows(path, progress, lambda names: [names[_find_field(names, field)]], text)
+
+
+def parquet_records(
+    path: Path, keys: Sequence[str], progress: Progress, read: Callable[[dict[str, Any]], T]
+) -> Iterator[T]:
+    """As `json_records`. Of a chat file, only the columns `keys` are read."""
+
+    def columns(names: list[str]) -> list[str]:
+        return [name for name in names if name.strip().casefold() in keys] if is_chat(names) else names
+
+    return _parquet_rows(path, progress, columns, lambda row: read({key: _without_nulls(row[key]) for key in row}))
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object of a column every key that any of them has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _parquet_rows(
+    path: Path, progress: Progress, columns: Callable[[list[str]], list[str]], read: Callable[[dict[str, Any]], T]
+) -> Iterator[T]:
     parquet, row = require("pyarrow.parquet", "data"), 1
     with unpacked(path) as (content, stored), ExitStack() as stack:
         file: IO[bytes] = stored
@@ -101,10 +151,10 @@ def parquet_texts(path: Path, field: str, progress: Progress) -> Iterator[str]:
         table = parquet.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True)
         names = table.schema_arrow.names
         with _located(lambda: f"{path}, row {row}"):
-            for batch in table.iter_batches(16, columns=[names[_find_field(names, field)]], use_threads=False):
+            for batch in table.iter_batches(16, columns=columns(names), use_threads=False):
                 progress(stored.tell())
-                for value in batch.column(0).to_pylist():
-                    yield _checked_text(value.decode() if isinstance(value, bytes) else value, field)
+                for record in batch.to_pylist():
+                    yield read(record)
                     row += 1
 
 
@@ -163,9 +213,8 @@ def _find_field(names: Sequence[str], field: str) -> int:
     found = _matches(names, field)
     if not found:
         there = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
-        raise ValueError(
-            f"the field {field!r} is missing (it has {there}); set data.text_field to the one with the text"
-        )
+        remedy = _CHAT_REMEDY if is_chat(list(names)) else "set data.text_field to the one with the text"
+        raise ValueError(f"the field {field!r} is missing (it has {there}); {remedy}")
     if len(found) > 1:
         there = " and ".join(repr(names[index]) for index in found[:2])
         raise ValueError(f"data.text_field={field} matches both {there}; keep one, or give its exact name")
@@ -175,6 +224,9 @@ def _find_field(names: Sequence[str], field: str) -> int:
 def _checked_text(value: Any, field: str) -> str:
     if not isinstance(value, str):
         shown = "null" if value is None else f"{value!r:.40}"
-        raise ValueError(f"the field {field!r} is {shown}, not a string; fix the record, or set data.text_field")
+        remedy = (
+            _CHAT_REMEDY if isinstance(value, list) and is_chat([field]) else "fix the record, or set data.text_field"
+        )
+        raise ValueError(f"the field {field!r} is {shown}, not a string; {remedy}")
     value.encode()  # JSON can spell half of a surrogate pair, which is no character.
     return value

@@ -1,6 +1,7 @@
 """The order in which a run draws its sequences, and its position in that order.
 
 An epoch cuts a source into adjoining windows at a random offset, and visits each once in random order.
+Conversations come in rows that are packed already, and an epoch visits each of those.
 """
 
 import hashlib
@@ -14,6 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from mhc.data.batches import check_training, make_batch
+from mhc.data.rows import PackedRows, Row
 from mhc.data.shards import Tokens
 from mhc.errors import UsageError
 
@@ -27,7 +29,7 @@ class Mixture:
     The sources take turns evenly, and each gives its sequences in the order that it would alone.
     """
 
-    def __init__(self, sources: Sequence[Tokens], weights: Sequence[float]) -> None:
+    def __init__(self, sources: Sequence[Tokens | PackedRows], weights: Sequence[float]) -> None:
         self.sources, self.shares = list(sources), shares(weights, len(sources))
 
     def __len__(self) -> int:
@@ -93,13 +95,14 @@ class Sampler:
     def __init__(self, mixture: Mixture, seed: int, seq_len: int, drawn: int = 0) -> None:
         self.mixture, self.seed, self.seq_len, self.drawn = mixture, seed, seq_len, drawn
         for tokens in compress(mixture.sources, mixture.shares):
-            check_training(len(tokens), seq_len)
+            check_training(*self._extent(tokens))
         self._shuffles: list[_Shuffle] = []
         for tokens, count in zip(mixture.sources, mixture.counts(drawn), strict=True):
-            epoch, visited = divmod(count, _window_count(len(tokens), seq_len))
-            self._shuffles.append(_Shuffle(len(tokens), epoch, seed, seq_len, visited))
+            size, length = self._extent(tokens)
+            epoch, visited = divmod(count, _window_count(size, length))
+            self._shuffles.append(_Shuffle(size, epoch, seed, length, visited))
 
-    def draw(self, count: int, rows: slice = slice(None)) -> list[Tokens]:
+    def draw(self, count: int, rows: slice = slice(None)) -> list[Tokens | Row]:
         """Move on by `count` sequences, and give the `seq_len + 1` tokens of each of their `rows`."""
         numbers = range(self.drawn, self.drawn + count)
         before, after = self.mixture.counts(numbers.start), self.mixture.counts(numbers.stop)
@@ -107,8 +110,10 @@ class Sampler:
         self.drawn, windows = numbers.stop, []
         for source, index in map(self.mixture.locate, numbers[rows]):
             shuffle, position = taken[source][index - before[source]]
-            start = shuffle.start(position)
-            windows.append(self.mixture.sources[source][start : start + self.seq_len + 1])
+            start, tokens = shuffle.start(position), self.mixture.sources[source]
+            windows.append(
+                tokens.row(start) if isinstance(tokens, PackedRows) else tokens[start : start + self.seq_len + 1]
+            )
         return windows
 
     def state_dict(self) -> dict[str, Any]:
@@ -125,17 +130,22 @@ class Sampler:
         self._shuffles = []
         for tokens, source in zip(self.mixture.sources, state["sources"], strict=True):
             stored = [row for row in source["shuffles"] if row[-1]]
-            if not stored or stored[-1][:2] != [self.seed, self.seq_len]:
-                stored.append([self.seed, self.seq_len, 0])
+            size, length = self._extent(tokens)
+            if not stored or stored[-1][:2] != [self.seed, length]:
+                stored.append([self.seed, length, 0])
             shuffles: list[_Shuffle] = []
             for seed, seq_len, visited in stored:
-                shuffles.append(_Shuffle(len(tokens), source["epoch"], seed, seq_len, visited, tuple(shuffles)))
+                shuffles.append(_Shuffle(size, source["epoch"], seed, seq_len, visited, tuple(shuffles)))
             self._shuffles.append(shuffles[-1])
+
+    def _extent(self, tokens: Tokens | PackedRows) -> tuple[int, int]:
+        """The size and the window length of a source's shuffle. Rows are shuffled as windows of length 1 are."""
+        return (tokens.count + 1, 1) if isinstance(tokens, PackedRows) else (len(tokens), self.seq_len)
 
     def _next(self, source: int) -> tuple["_Shuffle", int]:
         shuffle = self._shuffles[source]
         while (position := shuffle.advance()) is None:
-            shuffle = self._shuffles[source] = _Shuffle(shuffle.size, shuffle.epoch + 1, self.seed, self.seq_len)
+            shuffle = self._shuffles[source] = _Shuffle(shuffle.size, shuffle.epoch + 1, self.seed, shuffle.seq_len)
         return shuffle, position
 
 

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 
 import numpy as np
 
+from mhc.data.batches import IGNORE_INDEX, Batch
 from mhc.data.reader import Reader
 from mhc.data.shards import Tokens
 from mhc.data.tokenizer import ByteTokenizer, Tokenizer
@@ -37,6 +38,18 @@ def scored_bytes(tokens: Tokens, tokenizer: Tokenizer, files: list[Path], reader
         characters &= read
     size = sum(len(character.encode()) * count for character, count in characters.items())
     return size if int(tokens[0]) in silent else size - _first_token_bytes(tokens, tokenizer)
+
+
+def answer_bytes(batch: Batch, tokenizer: Tokenizer) -> int:
+    """The size in UTF-8 of the text that a batch of conversations has for targets."""
+    silent = {*tokenizer.special_ids, getattr(tokenizer, "unknown_id", None)}
+    pairs, size = zip(batch.inputs.flatten().tolist(), batch.targets.flatten().tolist(), strict=True), 0
+    for ignored, run in groupby(pairs, lambda pair: pair[1] == IGNORE_INDEX):
+        if not ignored:
+            (lead, *_), targets = zip(*run, strict=True)  # A decoder may strip a text's first space.
+            text = tokenizer.decode([lead, *(token for token in targets if token not in silent)])
+            size += len(text.encode()) - len(tokenizer.decode([lead]).encode())
+    return size
 
 
 def _blocks(tokens: Tokens) -> Iterator[np.ndarray]:

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
@@ -89,6 +89,15 @@ class Tokenizer(ABC):
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         """An array of ids for each text."""
 
+    @cached_property
+    def placeholders(self) -> dict[str, str]:
+        """For each special token, the text that gives it in `encode_marked`."""
+        return vocabulary.placeholders([END_TOKEN])
+
+    @abstractmethod
+    def encode_marked(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each text's ids, and the characters [ids, 2] that they span. Only a placeholder gives a special token."""
+
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. What is not valid text becomes U+FFFD."""
@@ -131,6 +140,15 @@ class ByteTokenizer(Tokenizer):
         marked = (np.frombuffer(text.encode().replace(END_TOKEN.encode(), b"\xff"), np.uint8) for text in texts)
         return [ids.astype(np.uint16) + (ids == 0xFF) for ids in marked]
 
+    def encode_marked(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        mark, encoded = self.placeholders[END_TOKEN], []
+        for text in texts:
+            ids = np.frombuffer(text.encode().replace(mark.encode(), b"\xff"), np.uint8).astype(np.uint32)
+            widths = np.where(ids == 0xFF, len(mark), 1)
+            ends = np.cumsum(widths * ((ids & 0xC0) != 0x80))  # A character's later bytes begin with the bits 10.
+            encoded.append((ids + (ids == 0xFF), np.stack([ends - widths, ends], 1)))
+        return encoded
+
     def decode(self, ids: Iterable[int]) -> str:
         # A model's vocabulary may be larger than ours.
         shown = (
@@ -161,12 +179,16 @@ class LibraryTokenizer(Tokenizer):
         self.special_ids = frozenset({*vocabulary.special_ids(inner), *self.separator} - {self.unknown_id})
 
     @cached_property
-    def _for_text(self) -> Any:
-        """The tokenizer without its special tokens. One that is a single character is that character's only id."""
+    def placeholders(self) -> dict[str, str]:
+        """A special token that is a single character is that character's only id, and has none."""
         tokens = (self._inner.id_to_token(id) for id in {*self.special_ids, self.unknown_id} - {None})
-        spelt = [token for token in tokens if token is not None and len(token) > 1]
-        definition = vocabulary.without_tokens(json.loads(self._inner.to_str()), spelt)
-        return vocabulary.parse(self.name, json.dumps(definition))
+        return vocabulary.placeholders(sorted(token for token in tokens if token is not None and len(token) > 1))
+
+    @cached_property
+    def _for_text(self) -> Any:
+        """The tokenizer without its special tokens, and without the post-processor, which may trim offsets."""
+        definition = vocabulary.without_tokens(json.loads(self._inner.to_str()), self.placeholders)
+        return vocabulary.parse(self.name, json.dumps(definition | {"post_processor": None}))
 
     def check_text(self, text: str, *, record: bool) -> None:
         end = self._inner.id_to_token(self.end_id) if self.special_tokens == "auto" else None
@@ -182,11 +204,17 @@ class LibraryTokenizer(Tokenizer):
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         inner = self._inner if self.special_tokens == "parse" else self._for_text
+        return [np.array(encoding.ids, np.uint32) for encoding in self._encodings(inner.encode_batch_fast, texts)]
+
+    def encode_marked(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        encodings = self._encodings(self._for_text.encode_batch, texts)
+        return [(np.array(one.ids, np.uint32), np.array(one.offsets).reshape(-1, 2)) for one in encodings]
+
+    def _encodings(self, encode: Callable[..., list[Any]], texts: Sequence[str]) -> list[Any]:
         try:
-            encodings = inner.encode_batch_fast(texts, add_special_tokens=False)
+            return encode(texts, add_special_tokens=False)
         except Exception as error:
             raise UsageError(f"the tokenizer {self.name} cannot encode this text: {error}") from error
-        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._inner.decode([int(i) for i in ids], skip_special_tokens=False)

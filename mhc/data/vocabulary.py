@@ -1,5 +1,6 @@
 """Reading and editing the special tokens of a `tokenizers.Tokenizer`, and of its definition, a tokenizer.json."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -7,6 +8,8 @@ from mhc.data.tokenizer_config import CONFIG_FILE, Declared, token_text
 from mhc.errors import UsageError, require
 
 END_TOKEN = "<|endoftext|>"  # for a tokenizer that has none
+PLACEHOLDER_MARK = "\ufdd0\0"
+PLACEHOLDER = re.compile("\ufdd0\0\\d+\0\ufdd0")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -100,12 +103,17 @@ def find_end_id(name: str, inner: Any, definition: dict[str, Any], declared: Dec
     return end_id
 
 
+def placeholders(tokens: Collection[str]) -> dict[str, str]:
+    """A spelling for each token that no text has."""
+    return {token: f"{PLACEHOLDER_MARK}{index}{PLACEHOLDER_MARK[::-1]}" for index, token in enumerate(tokens)}
+
+
 def without_tokens(definition: dict[str, Any], tokens: Collection[str]) -> dict[str, Any]:
-    """A definition under which no text gives one of `tokens`. Every other token keeps its id.
+    """A definition under which no text gives one of `tokens`, but only its placeholder. Every id is kept.
 
     The library's `encode_special_tokens` is not enough: a Unigram or word-level model matches them all the same.
     """
-    hidden = {token: f"\ufdd0\0{index}\0\ufdd0" for index, token in enumerate(tokens)}
+    hidden = placeholders(tokens)
     model = dict(definition["model"])
     added = [
         token | {"content": hidden.get(token["content"], token["content"])} for token in definition["added_tokens"]

@@ -113,7 +113,7 @@ def test_ranks_share_each_validation_target_once_in_equally_many_batches(text_da
 def test_masking_adds_document_ids_to_every_batch(text_data, write):
     write("d.jsonl", '{"text": "xy"}\n' * 100)
     module = text_data(path="d.jsonl", mask_documents=True)
-    for inputs, _, ids in [next(module.train_dataloader()), next(iter(module.val_dataloader()[0]))]:
+    for inputs, _, ids, _ in [next(module.train_dataloader()), next(iter(module.val_dataloader()[0]))]:
         assert_close(ids.diff() == 1, inputs[:, 1:] == 256)
         assert ids.diff().any()
 
@@ -121,7 +121,7 @@ def test_masking_adds_document_ids_to_every_batch(text_data, write):
 def test_masking_follows_an_index_through_the_split(text_data, tmp_path):
     write_megatron(tmp_path / "m", [[[number] * (number % 3 + 1)] for number in range(200)])
     module = text_data(path="m", mask_documents=True)
-    for inputs, targets, ids in [*islice(module.train_dataloader(), 20), *module.validation_loaders()["m"]]:
+    for inputs, targets, ids, _ in [*islice(module.train_dataloader(), 20), *module.validation_loaders()["m"]]:
         real = targets[:, 1:] >= 0
         assert_close(ids.diff()[real], inputs.diff()[real])
 
@@ -129,7 +129,7 @@ def test_masking_follows_an_index_through_the_split(text_data, tmp_path):
 def test_masking_follows_the_start_token_that_the_tokenizer_declares(text_data, write, tokenizer_files):
     write("s.bin", np.array([1, 10, 11] * 100, "<u2").tobytes())
     module = text_data(path="s.bin", mask_documents=True, tokenizer=str(tokenizer_files["llama"]))
-    inputs, _, ids = next(module.train_dataloader())
+    inputs, _, ids, _ = next(module.train_dataloader())
     assert_close(ids, (inputs == 1).cumsum(1))
 
 

@@ -6,6 +6,7 @@ or its config only declares; or both.
 
 import functools
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from mhc.nn import MoE
 from mhc.nn.balancing import LossFreeBias
 
 LOSS_WEIGHT = re.compile(r"(router_)?aux_loss_(coef|alpha)")
+FAMILY_LOSS = "load_balancing_loss_func"
 
 
 class StockRouter(NamedTuple):
@@ -145,11 +147,16 @@ class StockRouters:
         for router in self._observed:
             vars(router.module).pop("observer", None)
 
-    def loss(self, output: Any) -> Tensor | None:
-        """The weighted balance loss of the forward that gave `output`, a mean over its tokens; or None."""
+    def loss(self, output: Any, mask: Tensor | None = None) -> Tensor | None:
+        """The weighted balance loss of the forward that gave `output`, a mean over its tokens; or None.
+
+        mask: that of `recording`, if the model was not given it.
+        """
         if not self.weight:
             return None
-        losses = [output.aux_loss] if self.computes_loss else [_switch_loss(*routing) for routing in self._routings]
+        losses = (
+            [self._own_loss(output, mask)] if self.computes_loss else [_switch_loss(*one) for one in self._routings]
+        )
         self._routings.clear()
         if not losses or losses[0] is None:
             raise UsageError("a balance loss needs a forward inside recording(), with forward_kwargs")
@@ -178,6 +185,15 @@ class StockRouters:
     def discard(self) -> None:
         """Forget the load since the last `update`, as after a step that was skipped."""
         self._loads.clear()
+
+    def _own_loss(self, output: Any, mask: Tensor | None) -> Any:
+        """The family's loss, taken again without the padding if its module has the usual function for that."""
+        modules = (vars(sys.modules[cls.__module__]) for cls in type(self._model).__mro__)  # FSDP makes a subclass.
+        function = next((names[FAMILY_LOSS] for names in modules if FAMILY_LOSS in names), None)
+        top_k = getattr(self._model, "num_experts_per_tok", None)
+        if mask is None or function is None or top_k is None or not getattr(output, "router_logits", None):
+            return output.aux_loss
+        return function(output.router_logits, output.router_logits[0].shape[-1], top_k, mask)
 
     def _bias(self, name: str) -> Tensor:
         owner, _, leaf = name.rpartition(".")

@@ -1,0 +1,1 @@
+"""Chat data: records -> conversations -> a template's text -> tokens and targets -> packed rows."""
