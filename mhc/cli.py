@@ -6,18 +6,22 @@ Handlers import what they need when they run, so that no command pays for anothe
 import argparse
 import json
 import sys
+import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from mhc.backends import UnavailableError
 from mhc.config import redact
 from mhc.errors import MissingExtraError, UsageError, plain_warnings
 
+FORMATS = ("text", "chat")
 Handler = Callable[[argparse.Namespace], int | None]
 AddCommand = Callable[[str, str, Handler], argparse.ArgumentParser]
 
 
-def add_saved_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or an export")
+def add_saved_model(parser: argparse.ArgumentParser, stock: bool = True) -> None:
+    others = ", or a transformers model's folder or hub name" if stock else ""
+    parser.add_argument("run", metavar="RUN", help=f"a run folder, a checkpoint or an export{others}")
     parser.add_argument("--trust-code", action="store_true", help="import the classes that RUN names")
 
 
@@ -27,6 +31,32 @@ def add_special_tokens(parser: argparse.ArgumentParser, default: str | None = No
     parser.add_argument(
         "--special-tokens", choices=("auto", "text", "parse"), default=default, help=f"{meaning} (default: {shown})"
     )
+
+
+def add_chat_template(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--chat-template", help="a Jinja file or text (default: the tokenizer's, or a plain one)")
+
+
+def add_sampling(parser: argparse.ArgumentParser, tokens: int) -> None:
+    parser.add_argument("--tokens", type=int, default=tokens, help=f"the most tokens to add (default: {tokens})")
+    parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (default: 0.8)")
+    parser.add_argument("--top-k", type=int, help="sample among this many of the likeliest tokens")
+    parser.add_argument("--top-p", type=float, help="sample among the likeliest tokens that have this probability")
+    parser.add_argument("--seed", type=int, help="makes the sample repeatable")
+
+
+def sampling(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `generate`, checked before a model is loaded."""
+    for flag, value, least in [
+        ("--tokens", args.tokens, 0),
+        ("--temperature", args.temperature, 0),
+        ("--top-k", args.top_k, 1),
+    ]:
+        if value is not None and not value >= least:
+            raise UsageError(f"{flag} must be {least} or more, not {value}")
+    if args.top_p is not None and not 0 < args.top_p <= 1:
+        raise UsageError(f"--top-p must be above 0 and at most 1, not {args.top_p}")
+    return {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
 
 
 def add_train(command: AddCommand) -> None:
@@ -56,6 +86,8 @@ def plan(args: argparse.Namespace) -> None:
 def add_prepare(command: AddCommand) -> None:
     parser = command("prepare", "tokenise a corpus ahead of training", prepare)
     parser.add_argument("paths", metavar="PATH", nargs="+", help="files, folders or globs, read as one corpus")
+    parser.add_argument("--format", choices=FORMATS, default="text", help="what the files hold (default: text)")
+    add_chat_template(parser)
     parser.add_argument("--tokenizer", default="bytes", help="bytes (default), a hub name, a tokenizer.json or a run")
     parser.add_argument("--text-field", default="text", help="the key or column with the text (default: text)")
     parser.add_argument("--encoding", help="of the text files, if it is not UTF-8")
@@ -65,13 +97,21 @@ def add_prepare(command: AddCommand) -> None:
 
 def prepare(args: argparse.Namespace) -> None:
     from mhc import data
+    from mhc.data.chat.corpus import prepare_chat
+    from mhc.data.chat.packing import longest
     from mhc.formats.load import find_tokenizer
 
     tokenizer = find_tokenizer(args.tokenizer).reading(args.special_tokens)
     source = args.paths[0] if len(args.paths) == 1 else args.paths
-    options = {"text_field": args.text_field, "encoding": args.encoding, "vocab_size": args.vocab_size}
-    corpus = data.prepare(source, tokenizer, **options)
-    print(json.dumps({"documents": corpus.documents, "tokens": len(corpus.tokens), "sha256": corpus.sha256}))
+    if args.format == "chat":
+        corpus = prepare_chat(source, tokenizer, chat_template=args.chat_template, encoding=args.encoding)
+    elif args.chat_template is not None:
+        raise UsageError("--chat-template is for conversations: add --format chat")
+    else:
+        options = {"text_field": args.text_field, "encoding": args.encoding, "vocab_size": args.vocab_size}
+        corpus = data.prepare(source, tokenizer, **options)
+    counts = {"documents": corpus.documents, "tokens": len(corpus.tokens), "sha256": corpus.sha256}
+    print(json.dumps(counts | ({"longest": longest(corpus)} if args.format == "chat" else {})))
 
 
 def add_generate(command: AddCommand) -> None:
@@ -79,25 +119,34 @@ def add_generate(command: AddCommand) -> None:
     add_saved_model(parser)
     parser.add_argument("--prompt", default="", help="the text to continue (default: start a new document)")
     add_special_tokens(parser)
-    parser.add_argument("--tokens", type=int, default=200, help="the most tokens to add (default: 200)")
-    parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (default: 0.8)")
-    parser.add_argument("--top-k", type=int, help="sample among this many of the likeliest tokens")
-    parser.add_argument("--seed", type=int, help="makes the sample repeatable")
+    add_sampling(parser, 200)
 
 
 def generate(args: argparse.Namespace) -> None:
-    from mhc.formats.load import load_saved
+    from mhc.formats.load import load_saved_or_stock
 
-    for flag, value, least in [
-        ("--tokens", args.tokens, 0),
-        ("--temperature", args.temperature, 0),
-        ("--top-k", args.top_k, 1),
-    ]:
-        if value is not None and not value >= least:
-            raise UsageError(f"{flag} must be {least} or more, not {value}")
-    saved = load_saved(args.run, trust_code=args.trust_code)
-    options = {name: getattr(args, name) for name in ("temperature", "top_k", "seed", "special_tokens")}
-    print(saved.complete(args.prompt, args.tokens, **options))
+    options = sampling(args)
+    saved = load_saved_or_stock(args.run, trust_code=args.trust_code)
+    print(saved.complete(args.prompt, args.tokens, special_tokens=args.special_tokens, **options))
+
+
+def add_chat(command: AddCommand) -> None:
+    parser = command("chat", "talk to a model: each line of the input is a message", chat)
+    add_saved_model(parser)
+    parser.add_argument("--system", help="the system message")
+    add_chat_template(parser)
+    add_sampling(parser, 512)
+
+
+def chat(args: argparse.Namespace) -> None:
+    from mhc.formats.chat import Chat, chat_on_stdin
+    from mhc.formats.load import load_saved_or_stock
+
+    options = sampling(args)
+    saved = load_saved_or_stock(args.run, trust_code=args.trust_code)
+    if not (args.chat_template or saved.tokenizer.declared.chat_templates):
+        warnings.warn(f"{args.run} has no chat template, so it may never have seen a conversation", stacklevel=1)
+    chat_on_stdin(Chat(saved, args.system, args.chat_template), args.tokens, **options)
 
 
 def add_eval(command: AddCommand) -> None:
@@ -106,6 +155,8 @@ def add_eval(command: AddCommand) -> None:
     parser.add_argument("paths", metavar="PATH", nargs="+", help="files, folders or globs, read as one corpus")
     parser.add_argument("--text-field", help="the key or column with the text (default: the run's)")
     parser.add_argument("--encoding", help="of the text files, if it is not UTF-8 (default: the run's)")
+    parser.add_argument("--format", choices=FORMATS, help="what the files hold (default: as their first record shows)")
+    add_chat_template(parser)
     add_special_tokens(parser)
     parser.add_argument("--seq-len", type=int, help="tokens in a window (default: the run's)")
     parser.add_argument(
@@ -125,7 +176,7 @@ def evaluate(args: argparse.Namespace) -> None:
 
 def add_export(command: AddCommand) -> None:
     parser = command("export", "write a model's weights, config and tokenizer for other runtimes", export)
-    add_saved_model(parser)
+    add_saved_model(parser, stock=False)
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     parser.add_argument(
         "--format", default="safetensors", help="safetensors (default), transformers, tensor-cache or onnx"
@@ -172,7 +223,7 @@ def doctor(args: argparse.Namespace) -> int:
     return 0 if (qualify(args.out) if args.full else examine()) else 1
 
 
-COMMANDS = [add_train, add_plan, add_prepare, add_generate, add_eval, add_export, add_report, add_doctor]
+COMMANDS = [add_train, add_plan, add_prepare, add_generate, add_chat, add_eval, add_export, add_report, add_doctor]
 
 
 def build_parser() -> argparse.ArgumentParser:

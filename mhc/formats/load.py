@@ -14,13 +14,16 @@ from torch import Tensor
 
 from mhc import adapters
 from mhc.backends.interface import HALF
+from mhc.config import with_defaults
 from mhc.data import Tokenizer, load_tokenizer, tokenizer_from_folder, tokenizer_from_state
 from mhc.errors import UsageError
 from mhc.formats.checkpoint import Checkpoint, read_checkpoint
-from mhc.formats.export import find_export, read_export
+from mhc.formats.export import CONFIG_FILE, RUN_KEY, find_export, read_export
+from mhc.formats.folders import read_json
 from mhc.models import generate
 
 RUN_MARKS = ("checkpoints/*.ckpt", "last.ckpt", "step-*.ckpt", "header.pt")
+STOCK_SEQ_LEN = 2048  # for a model that does not say how long its training sequences were
 RUN_REMEDY = "use the code and the version of mhc that wrote it"
 EXPORT_REMEDY = "export it again, or upgrade mhc if a newer one wrote it"
 
@@ -47,6 +50,7 @@ class Saved:
         *,
         temperature: float = 0.8,
         top_k: int | None = None,
+        top_p: float | None = None,
         seed: int | None = None,
         stop_at_end: bool = True,
         special_tokens: str | None = None,
@@ -61,7 +65,7 @@ class Saved:
         given, stops = tokenizer.encode(prompt), tokenizer.stop_ids if stop_at_end else []
         start = tokenizer.prompt_ids(prompt) or [tokenizer.end_id]
         ids = torch.tensor([start], device=next(self.model.parameters()).device)
-        sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "seed": seed}
+        sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         new = generate(self.model, ids, tokens, stop_id=stops, window=self.seq_len, **sampling)[0, len(start) :]
         return tokenizer.decode(given + [id for id in new.tolist() if id not in stops])
 
@@ -91,6 +95,30 @@ def load_saved(path: str | os.PathLike[str], *, trust_code: bool = False) -> Sav
         model, model_config = _loaded(checkpoint.path, header["model_config"], read, trust_code, RUN_REMEDY)
         tokenizer, seq_len = tokenizer_from_state(header["tokenizer"]), config["data"]["seq_len"]
     return Saved(model, tokenizer, seq_len, model_config, config.get("data", {}), config)
+
+
+def load_saved_or_stock(path: str | os.PathLike[str], *, trust_code: bool = False) -> Saved:
+    """As `load_saved`; or a causal language model of transformers, from its folder or its hub name, as owner/name."""
+    name, folder, header = os.fspath(path), find_export(path), {}
+    if folder and (folder / CONFIG_FILE).exists():
+        config = read_json(folder / CONFIG_FILE)
+        is_stock, name = "model_type" in config and "format_version" not in config, str(folder)
+        if is_stock and (folder / f"{RUN_KEY}.json").exists():  # It is a pretrained run's export.
+            header = read_json(folder / f"{RUN_KEY}.json")
+    else:
+        is_stock = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not os.path.exists(os.path.dirname(name))
+    if not is_stock:
+        return load_saved(path, trust_code=trust_code)
+    try:
+        adapter = adapters.describe(with_defaults({"model": {"name": name}})["model"])
+        with torch.random.fork_rng(devices=[]):
+            model = adapter.build(seed=0).eval()
+    except UsageError as error:
+        missing = "" if folder else f"{name} does not exist here, and as a hub name: "
+        raise UsageError(missing + str(error).replace("model.name=", "")) from error
+    run = header.get(RUN_KEY, {})
+    seq_len = header.get("seq_len") or min(adapter.max_positions or STOCK_SEQ_LEN, STOCK_SEQ_LEN)
+    return Saved(model, load_tokenizer(name), seq_len, adapter.model_config, run.get("data", {}), run)
 
 
 def find_tokenizer(spec: str | os.PathLike[str]) -> Tokenizer:

@@ -1,5 +1,6 @@
 """Sampling from a language model."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -24,9 +25,11 @@ def generate(
     document_ids: Tensor | None = None,
     temperature: float = 1.0,
     top_k: int | None = None,
+    top_p: float | None = None,
     seed: int | None = None,
     stop_id: int | Sequence[int] | None = None,
     window: int | None = None,
+    on_token: Callable[[Tensor], object] | None = None,
 ) -> Tensor:
     """Continue the prompts `ids` [B, T], with a key-value cache: [B, T + new tokens], prompts included.
 
@@ -34,22 +37,27 @@ def generate(
     mask: True on real tokens; prompts may be padded on either side. New tokens follow the last column.
     document_ids: each row continues its last document.
     temperature: 0 is greedy. top_k: sample among this many of the likeliest tokens.
+    top_p: and of those, among the fewest that have this much probability.
     seed: gives the same sample each time, and leaves the global random state alone.
     stop_id: one id or several. A row that has drawn one repeats it, and generation ends when all rows have.
     window: the most tokens the model sees, such as its training length, past which rotary positions fail.
         A row that has filled it starts again from the latest half.
+    on_token: is given each step's new ids [B, 1] as they are drawn.
     """
     checks.integer("max_new_tokens", max_new_tokens, 0)
     checks.number("temperature", temperature, zero=True)
     for name, value in (("top_k", top_k), ("window", window)):
         if value is not None:
             checks.integer(name, value)
+    if top_p is not None and not 0 < top_p <= 1:
+        raise UsageError(f"top_p must be above 0 and at most 1, not {top_p}")
     if ids.ndim != 2 or ids.shape[1] == 0:
         raise UsageError(f"ids must be [batch, length] with at least one token, not {list(ids.shape)}")
     if seed is not None and not -(2**63) <= seed < 2**64:
         raise UsageError(f"seed must fit in 64 bits, from 0 to {2**64 - 1}, not {seed}")
     generator = None if seed is None else torch.Generator().manual_seed(seed)
-    rows = _Rows(*_right_aligned(ids, mask, document_ids), stop_id, lambda x: _sample(x, temperature, top_k, generator))
+    sample = functools.partial(_sample, temperature=temperature, top_k=top_k, top_p=top_p, generator=generator)
+    rows = _Rows(*_right_aligned(ids, mask, document_ids), stop_id, sample, on_token)
     if window is not None:
         rows.seen = [min(count, window) for count in rows.seen]
     extend, end = _extender(model), ids.shape[1] + max_new_tokens
@@ -72,9 +80,14 @@ class _Rows:
     """The texts [B, T] so far. Of each, the model sees the last `seen` tokens."""
 
     def __init__(
-        self, text: Tensor, seen: list[int], stop_id: int | Sequence[int] | None, sample: Callable[[Tensor], Tensor]
+        self,
+        text: Tensor,
+        seen: list[int],
+        stop_id: int | Sequence[int] | None,
+        sample: Callable[[Tensor], Tensor],
+        on_token: Callable[[Tensor], object] | None,
     ) -> None:
-        self.text, self.seen, self.sample = text, seen, sample
+        self.text, self.seen, self.sample, self.on_token = text, seen, sample, on_token
         self.stop_ids = torch.as_tensor([] if stop_id is None else stop_id).to(text).flatten()
         self.stopped = torch.zeros(len(text), 1, dtype=torch.bool, device=text.device)
         self.finished = False
@@ -91,6 +104,8 @@ class _Rows:
         self.text, self.seen = torch.cat([self.text, new], dim=1), [count + 1 for count in self.seen]
         self.stopped = (new == self.stop_ids).any(1, keepdim=True)
         self.finished = bool(self.stopped.all())
+        if self.on_token is not None:
+            self.on_token(new)
         return new
 
 
@@ -154,7 +169,9 @@ def _right_aligned(ids: Tensor, mask: Tensor | None, document_ids: Tensor | None
     return ids.gather(1, real.float().argsort(dim=1, stable=True)), counts
 
 
-def _sample(logits: Tensor, temperature: float, top_k: int | None, generator: torch.Generator | None) -> Tensor:
+def _sample(
+    logits: Tensor, temperature: float, top_k: int | None, top_p: float | None, generator: torch.Generator | None
+) -> Tensor:
     """[B, vocab] -> [B, 1], on the CPU so that a seed means the same on any device."""
     logits = logits.cpu().double()
     if temperature == 0:
@@ -162,4 +179,8 @@ def _sample(logits: Tensor, temperature: float, top_k: int | None, generator: to
     if top_k is not None and top_k < logits.shape[1]:
         logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -math.inf)
     logits = logits - logits.amax(-1, keepdim=True)  # Or a tiny temperature would overflow.
-    return torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator)
+    probabilities = (logits / temperature).softmax(-1)
+    if top_p is not None:
+        ordered, order = probabilities.sort(descending=True, stable=True)
+        probabilities = probabilities.scatter(1, order, ordered * (ordered.cumsum(-1) - ordered < top_p))
+    return torch.multinomial(probabilities, 1, generator=generator)

@@ -10,14 +10,20 @@ from tqdm import tqdm
 from mhc import adapters
 from mhc.config.schema import TrainerConfig
 from mhc.data.batches import Documents, ValidationLoader, validation_windows
+from mhc.data.chat.corpus import read_chat_corpus
+from mhc.data.chat.packing import pack, report_too_long
+from mhc.data.chat.records import is_chat
+from mhc.data.chat.template import ChatTemplate, with_chat_template
 from mhc.data.corpus import read_corpus
 from mhc.data.duplicates import distinct_files
 from mhc.data.reader import Reader
-from mhc.data.scored_bytes import scored_bytes
+from mhc.data.rows import PackedRows
+from mhc.data.scored_bytes import answer_bytes, scored_bytes
 from mhc.data.shards import Tokens
-from mhc.data.sources import Source
+from mhc.data.sources import Source, find_files
 from mhc.errors import UsageError
-from mhc.formats.load import load_saved
+from mhc.formats.load import load_saved_or_stock
+from mhc.ops import checks
 from mhc.training.hardware import choose_hardware
 
 _BATCH_TOKENS = 4096
@@ -30,6 +36,8 @@ def evaluate(
     path: Source,
     *,
     trust_code: bool = False,
+    format: str | None = None,
+    chat_template: str | None = None,
     text_field: str | None = None,
     encoding: str | None = None,
     special_tokens: str | None = None,
@@ -40,17 +48,21 @@ def evaluate(
     precision: str | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Score a run folder, a checkpoint or an export on the corpus `path`. An option left at None is the run's.
+    """Score a run folder, a checkpoint, an export or a stock model on `path`. An option left at None is the run's.
 
-    Every token but the first is a target once, in adjoining windows of `seq_len`.
+    Of a text, every token but the first is a target once, in adjoining windows of `seq_len`. Of conversations, the
+    answers are. `format` is "text" or "chat", and by default what the first record shows.
 
     Returns:
         `loss` in nats per token, `perplexity`, `bits_per_byte` of UTF-8 text, and `tokens`, the number of targets.
+        For chat, also how many `conversations` were scored, and how many were `too_long` for that.
     """
     for flag, value in {"--seq-len": seq_len, "--batch-size": batch_size}.items():
         if value is not None and value < 1:
             raise UsageError(f"{flag} must be 1 or more, not {value}")
-    saved = load_saved(run, trust_code=trust_code)
+    if format is not None:
+        checks.one_of("format", format, ("text", "chat"))
+    saved = load_saved_or_stock(run, trust_code=trust_code)
     adapter = adapters.from_model_config(saved.model_config)
     precision = precision or saved.config.get("trainer", {}).get("precision")
     device, precision = _device_and_precision(accelerator, precision)
@@ -58,35 +70,58 @@ def evaluate(
         raise UsageError("this export does not say how long its training sequences were: give --seq-len")
     adapter.check_length(seq_len, "--seq-len")
     tokenizer = saved.tokenizer.reading(special_tokens) if special_tokens else saved.tokenizer
-    documents = None
-    if saved.data.get("mask_documents") if mask_documents is None else mask_documents:
-        adapter.check_documents(saved.model)
-        documents = Documents(tokenizer.end_id, tokenizer.start_id)
-
     reader = Reader(text_field or saved.data.get("text_field", "text"), encoding or saved.data.get("encoding"))
+    reader.format = format or _format(path, reader, saved.data.get("format"))
     (files,), _ = distinct_files([path], [], reader)
-    tokens = read_corpus(files, reader, tokenizer, adapter.vocab_size, progress).tokens
-    if mask_documents and documents and reader.holds_ids(files):  # The run's own choice suits one document too.
-        documents.check(tokens, path, "--mask-documents")
-    loader = _loader(tokens, seq_len, batch_size, saved.data, documents)
-    size = scored_bytes(tokens, tokenizer, files, reader)
+    extra: dict[str, int] = {}
+    if reader.format == "chat":
+        template = ChatTemplate(with_chat_template(tokenizer, chat_template))
+        rows = pack(read_chat_corpus(files, reader, template, progress), seq_len)
+        report_too_long(rows, path, seq_len, "--seq-len")
+        rows.packed = adapter.objective(saved.model).masks_documents()
+        loader = _loader(rows, seq_len, batch_size, saved.data)
+        size = sum(answer_bytes(batch, tokenizer) for batch in loader)
+        extra = {"conversations": rows.conversations, "too_long": rows.too_long}
+    elif chat_template is not None:
+        raise UsageError(f"--chat-template is for conversations, and {path} is read as text: add --format chat")
+    else:
+        documents = None
+        if saved.data.get("mask_documents") if mask_documents is None else mask_documents:
+            adapter.check_documents(saved.model)
+            documents = Documents(tokenizer.end_id, tokenizer.start_id)
+        tokens = read_corpus(files, reader, tokenizer, adapter.vocab_size, progress).tokens
+        if mask_documents and documents and reader.holds_ids(files):  # The run's own choice suits one document too.
+            documents.check(tokens, path, "--mask-documents")
+        loader = _loader(tokens, seq_len, batch_size, saved.data, documents)
+        size = scored_bytes(tokens, tokenizer, files, reader)
 
     if precision in _WEIGHTS:
         adapter.cast(saved.model, _WEIGHTS[precision])
     saved.model.to(device)
-    nats, count = 0.0, len(tokens) - 1
+    nats, count = 0.0, 0
     with torch.no_grad(), torch.autocast(device.type, _AUTOCAST.get(precision), precision in _AUTOCAST):
         for batch in tqdm(loader, "Scoring", unit="batch", leave=False, disable=not progress):
-            nats += adapter.cross_entropy(saved.model, batch.to(device)).item()
+            nats += adapter.cross_entropy(saved.model, batch.trimmed().to(device)).item()
+            count += int(batch.target_count())
     loss = nats / count
     if not loss < 700:  # Also NaN, which JSON cannot hold.
         raise UsageError(f"the loss of {run} is {loss}: its weights have diverged, or it needs --precision 32-true")
     bits_per_byte = nats / math.log(2) / size if size > 0 else None
-    return {"loss": loss, "perplexity": math.exp(loss), "bits_per_byte": bits_per_byte, "tokens": count}
+    return {"loss": loss, "perplexity": math.exp(loss), "bits_per_byte": bits_per_byte, "tokens": count} | extra
+
+
+def _format(path: Source, reader: Reader, trained: object) -> str:
+    """Records that have both a conversation and a text are read as the run read its own."""
+    keys = reader.first_keys(find_files(path)[0])
+    return "chat" if is_chat(keys) and (trained == "chat" or reader.text_field not in keys) else "text"
 
 
 def _loader(
-    tokens: Tokens, seq_len: int, batch_size: int | None, trained: dict[str, Any], documents: Documents | None
+    tokens: Tokens | PackedRows,
+    seq_len: int,
+    batch_size: int | None,
+    trained: dict[str, Any],
+    documents: Documents | None = None,
 ) -> ValidationLoader:
     """No longer and no wider than `tokens` fill. What the run `trained` on at once is known to fit."""
     windows = validation_windows(tokens, seq_len)

@@ -85,3 +85,11 @@ def test_a_tiny_temperature_is_greedy():
     assert torch.equal(generate(model, ids, 3, temperature=1e-320), generate(model, ids, 3, temperature=0))
     with pytest.raises(UsageError, match="64 bits"):
         generate(model, ids, 1, seed=2**64)
+
+
+def test_top_p_samples_among_the_fewest_tokens_that_reach_it():
+    model = torch.nn.Embedding.from_pretrained(torch.tensor([0.1, 0.5, 0.15, 0.25]).log().expand(4, 4))
+    drawn = {
+        p: set(generate(model, torch.ones(200, 1).long(), 1, top_p=p, seed=0)[:, 1].tolist()) for p in (0.4, 0.7, 1)
+    }
+    assert drawn == {0.4: {1}, 0.7: {1, 3}, 1: {0, 1, 2, 3}}
