@@ -6,6 +6,7 @@ A back end is a module that only computes: no argument checks, no autograd. It h
     limit(call) -> str | None   why it cannot take this call, if it cannot; cheap, and loads nothing
     load(call) -> None          gets ready for the call, or raises `UnavailableError`
     on_trial(device)            optional: a context in which a kernel that fails leaves the device usable
+    fault(call) -> str | None   optional: a further first-use check, stricter than the comparison with `portable`
     CASTS_WEIGHTS               optional: `grouped_mm` rounds fp32 matrices to its rows' dtype as it goes, and
                                 `grouped_mm_weight` takes the result's dtype
     FUSES_EXPERTS               optional: it has `sort_slots`, `quantized_swiglu` and `slot_swiglu_backward`,

@@ -19,7 +19,7 @@ from mhc.backends.interface import Bins, Call, Mixing, part_sizes
 Trial = Callable[[ModuleType], Sequence[Tensor | None]]
 
 
-Sample = Callable[[Call, "_Inputs"], Trial]
+Sample = Callable[[Call, "Inputs"], Trial]
 _SAMPLES: dict[str, tuple[Sample, tuple[dict[str, Any], ...]]] = {}
 
 
@@ -35,7 +35,7 @@ def sample(op: str, *forms: dict[str, Any]) -> Callable[[Sample], Sample]:
 
 def trial(call: Call) -> Trial:
     """A function that runs the call's op on any back end, with the same inputs."""
-    return _SAMPLES[call.op][0](call, _Inputs(call))
+    return _SAMPLES[call.op][0](call, Inputs(call))
 
 
 def forms() -> dict[str, tuple[dict[str, Any], ...]]:
@@ -43,7 +43,7 @@ def forms() -> dict[str, tuple[dict[str, Any], ...]]:
     return {op: each for op, (_, each) in _SAMPLES.items()}
 
 
-class _Inputs:
+class Inputs:
     """Random tensors from a generator of their own, so that the user's random state is untouched."""
 
     def __init__(self, call: Call) -> None:
@@ -62,6 +62,13 @@ class _Inputs:
 
     def branch(self) -> Tensor:
         return self.fp32(self.call.tokens, self.call.dim).to(self.call.branch_dtype or self.call.dtype)
+
+    def last_write(self) -> tuple[Tensor | None, ...]:
+        """y, post and res. A single-pass stack's first connection has none, and so its call names no branch."""
+        if self.call.single_pass and self.call.branch_dtype is None:
+            return None, None, None
+        t, n = self.call.tokens, self.call.streams
+        return self.branch(), self.fp32(t, n), self.fp32(t, n, n)
 
     def connection(self) -> tuple[Tensor, Tensor, Tensor]:
         """weight, bias and scale."""
@@ -88,7 +95,7 @@ class _Inputs:
 
 
 @sample("sinkhorn", {"dtype": torch.float32})
-def _sinkhorn(call: Call, draw: _Inputs) -> Trial:
+def _sinkhorn(call: Call, draw: Inputs) -> Trial:
     logits, grad = (draw.fp32(call.tokens, call.streams, call.streams) for _ in range(2))
     return lambda b: [
         b.sinkhorn(logits, call.iters, 1e-6),
@@ -96,14 +103,14 @@ def _sinkhorn(call: Call, draw: _Inputs) -> Trial:
     ]
 
 
-def _through_write(call: Call, draw: _Inputs) -> list[tuple[Tensor | None, Tensor | None]]:
+def _through_write(call: Call, draw: Inputs) -> list[tuple[Tensor | None, Tensor | None]]:
     """dres and dmixed, each given or not. A whole connection gives the first pair, which Triton is tuned on."""
     t, n = call.tokens, call.streams
     return list(itertools.product([None, draw.fp32(t, n, n)], [draw.data(t, n, call.dim), None]))
 
 
 @sample("read_streams")
-def _read(call: Call, draw: _Inputs) -> Trial:
+def _read(call: Call, draw: Inputs) -> Trial:
     t, n, dim, mixing = call.tokens, call.streams, call.dim, Mixing(call.kind, call.iters)
     inputs, grads = (draw.data(t, n, dim), *draw.connection()), (draw.data(t, dim), draw.fp32(t, n))
     pairs = _through_write(call, draw)
@@ -118,8 +125,8 @@ def _read(call: Call, draw: _Inputs) -> Trial:
     return run
 
 
-@sample("write_streams")
-def _write(call: Call, draw: _Inputs) -> Trial:
+@sample("write_streams", {}, {"dtype": torch.float32, "branch_dtype": torch.bfloat16})
+def _write(call: Call, draw: Inputs) -> Trial:
     t, n, dim = call.tokens, call.streams, call.dim
     x, grad, y = draw.data(t, n, dim), draw.data(t, n, dim), draw.branch()
     post, res = draw.fp32(t, n), draw.fp32(t, n, n)
@@ -130,22 +137,25 @@ def _write(call: Call, draw: _Inputs) -> Trial:
     ]
 
 
-@sample("write_read", {}, {"single_pass": True})
-def _write_read(call: Call, draw: _Inputs) -> Trial:
+@sample(
+    "write_read",
+    {},
+    {"single_pass": True},
+    {"single_pass": True, "branch_dtype": torch.bfloat16},
+    {"dtype": torch.float32, "branch_dtype": torch.bfloat16},
+)
+def _write_read(call: Call, draw: Inputs) -> Trial:
     t, n, dim, mixing = call.tokens, call.streams, call.dim, Mixing(call.kind, call.iters)
     x, parameters, pairs = draw.data(t, n, dim), draw.connection(), _through_write(call, draw)
     last_pre, dpre = (draw.fp32(t, n), draw.fp32(t, n)) if call.single_pass else (None, None)
     grads = draw.data(t, dim), dpre, draw.fp32(t, n)
-    writes = (draw.branch(), draw.fp32(t, n), draw.fp32(t, n, n)), (None, None, None)  # A stack's first has none.
+    y, post, res = draw.last_write()
 
     def run(b: ModuleType) -> list[Tensor | None]:
-        results = []
-        for y, post, res in writes:
-            written, *others, z, inv_rms = b.write_read(x, y, post, res, last_pre, *parameters, mixing)
-            results += [written, *others, z, inv_rms]
-            saved = x if written is None else written, y, post, last_pre, *parameters, z, inv_rms
-            for pair in pairs:
-                results += b.write_read_backward(*saved, *grads, *pair, mixing)
+        results = list(b.write_read(x, y, post, res, last_pre, *parameters, mixing))
+        saved = x if y is None else results[0], y, post, last_pre, *parameters, *results[-2:]
+        for pair in pairs:
+            results += b.write_read_backward(*saved, *grads, *pair, mixing)
         return results
 
     return run
@@ -154,7 +164,7 @@ def _write_read(call: Call, draw: _Inputs) -> Trial:
 @sample(
     "dispatch", {}, {"quant": "int8"}, {"quant": "fp8"}, {"quant": "int8", "smoothed": True}, {"quant": "int8-static"}
 )
-def _dispatch(call: Call, draw: _Inputs) -> Trial:
+def _dispatch(call: Call, draw: Inputs) -> Trial:
     bins = call.bins
     assert bins is not None
     x, expert_idx = draw.data(call.tokens, call.dim), draw.expert_idx(bins)
@@ -177,7 +187,7 @@ def _dispatch(call: Call, draw: _Inputs) -> Trial:
 
 
 @sample("combine")
-def _combine(call: Call, draw: _Inputs) -> Trial:
+def _combine(call: Call, draw: Inputs) -> Trial:
     slots = call.tokens * call.top_k
     rows, grad = draw.data(slots, call.dim), draw.data(call.tokens, call.dim)
     weights = draw.fp32(call.tokens, call.top_k)
@@ -186,14 +196,14 @@ def _combine(call: Call, draw: _Inputs) -> Trial:
 
 
 @sample("swiglu", {}, {"clamped": True})
-def _swiglu(call: Call, draw: _Inputs) -> Trial:
+def _swiglu(call: Call, draw: Inputs) -> Trial:
     pre, grad = draw.data(call.tokens, 2 * call.dim), draw.data(call.tokens, call.dim)
     weights, limit = draw.fp32(call.tokens), 1.5 if call.clamped else None
     return lambda b: [b.swiglu(pre, limit), *b.swiglu_backward(grad, pre, weights, limit)]
 
 
 @sample("grouped_mm")
-def _grouped_mm(call: Call, draw: _Inputs) -> Trial:
+def _grouped_mm(call: Call, draw: Inputs) -> Trial:
     rows, grad = draw.data(call.tokens, call.dim), draw.data(call.tokens, call.out_dim)
     layouts, masters, counts = draw.matrices(call.dtype), draw.matrices(torch.float32), draw.counts()
 
@@ -210,7 +220,7 @@ def _grouped_mm(call: Call, draw: _Inputs) -> Trial:
 
 
 @sample("quantized_mm", {"quant": "int8"}, {"quant": "fp8"})
-def _quantized_mm(call: Call, draw: _Inputs) -> Trial:
+def _quantized_mm(call: Call, draw: Inputs) -> Trial:
     rows, counts = draw.data(call.tokens, call.dim), draw.counts()
     # Under autocast, the weights are quantised from their fp32 masters.
     layouts = [matrices for dtype in dict.fromkeys([call.dtype, torch.float32]) for matrices in draw.matrices(dtype)]
@@ -224,7 +234,7 @@ def _quantized_mm(call: Call, draw: _Inputs) -> Trial:
 
 
 @sample("rms_norm")
-def _rms_norm(call: Call, draw: _Inputs) -> Trial:
+def _rms_norm(call: Call, draw: Inputs) -> Trial:
     x, grad, weight = draw.data(call.tokens, call.dim), draw.data(call.tokens, call.dim), draw.data(call.dim)
 
     def run(b: ModuleType) -> list[Tensor | None]:
@@ -234,7 +244,7 @@ def _rms_norm(call: Call, draw: _Inputs) -> Trial:
     return run
 
 
-def _rotation(draw: _Inputs, length: int) -> tuple[Tensor, Tensor]:
+def _rotation(draw: Inputs, length: int) -> tuple[Tensor, Tensor]:
     angles = draw.fp32(length, max(1, draw.call.dim // 2))
     return angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=-1)
 
@@ -243,7 +253,7 @@ _HEADS = {"dim": 128, "heads": 8, "kv_heads": 2}
 
 
 @sample("rotate_qk", _HEADS | {"norm_dtype": torch.float32}, _HEADS)
-def _rotate_qk(call: Call, draw: _Inputs) -> Trial:
+def _rotate_qk(call: Call, draw: Inputs) -> Trial:
     rows = 3 if call.tokens % 3 == 0 else 1
     rotation, counts = _rotation(draw, call.tokens // rows), (call.heads, call.kv_heads, call.kv_heads)
     qkv, *grads = (draw.data(call.tokens, heads, call.dim) for heads in (sum(counts), *counts))
@@ -258,7 +268,7 @@ def _rotate_qk(call: Call, draw: _Inputs) -> Trial:
 
 
 @sample("varlen_attention", _HEADS)
-def _varlen_attention(call: Call, draw: _Inputs) -> Trial:
+def _varlen_attention(call: Call, draw: Inputs) -> Trial:
     q, k, v, grad = (
         draw.data(call.tokens, n, call.dim) for n in (call.heads, call.kv_heads, call.kv_heads, call.heads)
     )
@@ -273,7 +283,7 @@ def _varlen_attention(call: Call, draw: _Inputs) -> Trial:
 
 
 @sample("attention", {"dim": 64})
-def _attention(call: Call, draw: _Inputs) -> Trial:
+def _attention(call: Call, draw: Inputs) -> Trial:
     rotation = _rotation(draw, call.tokens)
     qkv, grad = (draw.fp32(2, call.tokens, heads, rotation[0].shape[1]) for heads in (8, 4))
 
@@ -285,7 +295,7 @@ def _attention(call: Call, draw: _Inputs) -> Trial:
 
 
 @sample("matmul")
-def _matmul(call: Call, draw: _Inputs) -> Trial:
+def _matmul(call: Call, draw: Inputs) -> Trial:
     rows, depth = max(call.tokens, 37), call.dim or 300  # One kernel serves every width, so a layer's call names none.
     left, right, start = draw.data(rows, depth), draw.data(depth, 50), draw.data(rows, 50)
     pairs = list(itertools.product(*([matrix, matrix.T.contiguous().T] for matrix in (left, right))))
@@ -297,13 +307,13 @@ def _matmul(call: Call, draw: _Inputs) -> Trial:
 
 
 @sample("top_k")
-def _top_k(call: Call, draw: _Inputs) -> Trial:
+def _top_k(call: Call, draw: Inputs) -> Trial:
     scores = draw.data(call.tokens, call.dim).round()  # with ties
     return lambda b: [b.top_k(scores, call.top_k).int()]
 
 
 @sample("cross_entropy")
-def _cross_entropy(call: Call, draw: _Inputs) -> Trial:
+def _cross_entropy(call: Call, draw: Inputs) -> Trial:
     logits, targets = 3 * draw.data(call.tokens, call.dim), draw.fp32(call.tokens, call.dim).argmax(-1)
 
     def run(b: ModuleType) -> list[Tensor | None]:

@@ -50,12 +50,13 @@ def fault(backend: ModuleType, call: Call) -> str | None:
     """What is wrong with the back end on a small call of this variant, if anything. May raise MemoryError."""
     try:
         with getattr(backend, "on_trial", nullcontext)(call.device), torch.autocast(call.device.type, enabled=False):
-            found = error(backend, trial(small(call)))
+            if (found := error(backend, trial(small(call)))) > tolerance(call):
+                return f"it differs from the portable path by {found:.2g}, relative"
+            return backend.fault(small(call)) if hasattr(backend, "fault") else None
     except Exception as failure:  # A kernel can fail in any way; the caller reports it.
         if is_out_of_memory(failure):
             raise MemoryError(str(failure)) from failure
         return f"{type(failure).__name__}: {failure}"
-    return None if found <= tolerance(call) else f"it differs from the portable path by {found:.2g}, relative"
 
 
 def tolerance(call: Call) -> float:

@@ -11,6 +11,7 @@ import torch
 
 from mhc.backends import interface
 from mhc.backends.interface import HALF, Call, UnavailableError
+from mhc.backends.triton.precision import projection_fault
 from mhc.errors import require
 
 OPS = (*interface.OPS, "cross_entropy", "rotate_qk")
@@ -50,6 +51,10 @@ def limit(call: Call) -> str | None:
 
 def load(call: Call) -> None:
     _load(call.device).prepare(sys.modules[__name__], call)
+
+
+def fault(call: Call) -> str | None:
+    return projection_fault(sys.modules[__name__], call)
 
 
 def _interpreter_asked() -> bool:
