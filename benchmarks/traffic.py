@@ -1,6 +1,6 @@
 """Count the launches, bytes and host syncs of a bf16 micro-batch on a GPU. It needs a C++ compiler, and no GPU.
 
-python benchmarks/traffic.py [ends layer first later documents int8 fp8] [--ops] [--json]
+python benchmarks/traffic.py [ends layer first later documents graph int8 fp8] [--ops] [--json]
 
 The model has width 2,048, 16 heads, top 8 of 128 experts of hidden 768, and bf16 streams. A micro-batch is 4 x 4,096
 tokens, forward and backward. These are counts, and no times: traffic_device.py says what is counted.
@@ -24,7 +24,7 @@ from mhc.training.step import Passes
 
 MODEL = {"dim": 2048, "heads": 16, "kv_heads": 4, "qk_norm": True, "stream_dtype": "bfloat16"}
 EXPERTS = {"num_experts": 128, "top_k": 8, "hidden_dim": 768}
-SEQUENCES, LENGTH, VOCABULARY = 4, 4096, 151_936
+SEQUENCES, LENGTH, DOCUMENT, VOCABULARY = 4, 4096, 600, 151_936
 MEASURES = ("launches", "bytes", "syncs")
 
 Counts = Counter[tuple[str, str]]  # by an op's name and a measure
@@ -64,9 +64,13 @@ def plain(device: Device, layers: int, vocab_size: int = 256) -> Counts:
 
 
 @functools.cache
-def trained(device: Device, layers: int, documents: bool = False, **options: str) -> tuple[Counts, Counts]:
-    """A step of two micro-batches, as `mhc train` runs it: all that it does once, and the second micro-batch."""
+def trained(device: Device, layers: int, documents: str | None = None, **options: str) -> tuple[Counts, Counts]:
+    """A step of two micro-batches, as `mhc train` runs it: all that it does once, and the second micro-batch.
+
+    documents: the device of their ids.
+    """
     model, ids = build(layers, **options), torch.zeros(2 * SEQUENCES, LENGTH, dtype=torch.long, device="cuda")
+    numbers = documents and (torch.arange(LENGTH, device=documents) // DOCUMENT).expand_as(ids).contiguous()
     ends: list[int] = []
 
     def backward(loss: torch.Tensor) -> None:
@@ -75,7 +79,7 @@ def trained(device: Device, layers: int, documents: bool = False, **options: str
 
     device.work.clear()
     with autocast():
-        Passes(ReferenceObjective(model), SEQUENCES, 1, backward).train(Batch(ids, ids, ids if documents else None))
+        Passes(ReferenceObjective(model), SEQUENCES, 1, backward).train(Batch(ids, ids, numbers))
     later = counted(device.work[ends[0] : ends[1]])
     return minus(counted(device.work), later), later
 
@@ -85,13 +89,13 @@ def layer(count: Callable[[int], Counts]) -> Counts:
     return minus(count(2), count(1))
 
 
-def later(device: Device, **options: str | bool) -> Counts:
+def later(device: Device, **options: str) -> Counts:
     return layer(lambda layers: trained(device, layers, **options)[1])
 
 
-def documents(device: Device) -> Counts:
+def documents(device: Device, where: str) -> Counts:
     """A layer, and what packing costs once for the whole model."""
-    return minus(trained(device, 2, documents=True)[1], trained(device, 1)[1])
+    return minus(trained(device, 2, documents=where)[1], trained(device, 1)[1])
 
 
 ROWS: dict[str, tuple[str, Callable[[Device], Counts]]] = {
@@ -99,7 +103,8 @@ ROWS: dict[str, tuple[str, Callable[[Device], Counts]]] = {
     "layer": ("a layer, under plain autocast", lambda on: layer(lambda layers: plain(on, layers))),
     "first": ("a layer, in a step's first micro-batch", lambda on: layer(lambda layers: trained(on, layers)[0])),
     "later": ("a layer, in its later micro-batches", later),
-    "documents": ("the same, with documents", documents),
+    "documents": ("the same, with documents", lambda on: documents(on, "cpu")),
+    "graph": ("the same, with documents in a CUDA graph", lambda on: documents(on, "cuda")),
     "int8": ("the same, with int8 experts", lambda on: later(on, expert_quant="int8")),
     "fp8": ("the same, with fp8 experts", lambda on: later(on, expert_quant="fp8")),
 }

@@ -5,6 +5,7 @@ kernel, or a torch op that writes to the device. Its bytes are those of its tens
 """
 
 import ctypes
+import functools
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -76,6 +77,12 @@ def bytes_of(*trees: object) -> int:
     return sum(tensor.element_size() * torch.Size(shape).numel() for tensor, shape in unique)
 
 
+@functools.cache
+def _is_composite(op: torch._ops.OpOverload) -> bool:
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has("CompositeImplicitAutograd") and not (has("CPU") or has("CUDA"))
+
+
 def _ones(tensor: Tensor) -> Tensor:
     return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
 
@@ -97,6 +104,9 @@ class Device(TorchDispatchMode):
             rest = [argument.default_value for argument in op._schema.arguments[len(args) :]]
             with self:
                 return torch._library.custom_ops.OPDEFS[op.name()]._init_fn(*args, *rest, **kwargs)
+        if _is_composite(op):  # Within an op of ours nothing has taken it apart, and `to` would pass for a view.
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if name in ("_local_scalar_dense", "equal"):
             self.work.append(Work(name, syncs=1))
             return name == "equal" or _ones(args[0]).item()
@@ -176,6 +186,7 @@ def fake_gpu() -> Iterator[Device]:
         "torch.cuda.get_device_name": lambda *_: "NVIDIA H100 80GB HBM3",
         "torch.cuda.current_device": lambda: 0,
         "torch.cuda.device_of": lambda _: nullcontext(),
+        "torch.cuda._exchange_device": lambda _: -1,
         "torch.cuda._lazy_init": lambda: None,
         "torch.cuda.amp.common.amp_definitely_not_available": lambda: False,
         "torch.nn.functional.scaled_dot_product_attention": _attention,

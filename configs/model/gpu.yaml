@@ -11,3 +11,4 @@ top_k: 4
 hidden_dim: 512
 shared_experts: 1
 recompute: true
+stream_dtype: bfloat16

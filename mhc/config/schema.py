@@ -264,7 +264,12 @@ class Config:
         RESUMABLE | TEXT,
     )
     trust_code: bool = setting(False, FLAG, "Let resume and init_from import the classes that a file names.", Tag.START)
-    compile: bool = setting(False, FLAG, "torch.compile, block by block.", SPEED)
+    compile: bool | str = setting(
+        False,
+        Rule("true, false or cuda-graph", lambda value: isinstance(value, bool) or value == "cuda-graph"),
+        "true: torch.compile, block by block. cuda-graph: replay each step's passes as one CUDA graph, on one GPU.",
+        SPEED,
+    )
     checkpoint_blocks: bool = setting(False, FLAG, "Activation checkpointing, block by block.", SPEED)
     max_skipped_steps: int = setting(5, integer(1), "Stop after this many non-finite steps in a row.", Tag.LENGTH)
     tensorboard: bool = setting(False, FLAG, "The same as logger=tensorboard.", BOOKKEEPING)

@@ -11,11 +11,13 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from mhc import private
+from mhc.models import Transformer
 from mhc.nn import MoE, Router
 from mhc.nn.streams import residual_parameters
 from mhc.parallel.blocks import find_blocks
 from mhc.parallel.dynamic import is_static
 from mhc.parallel.mesh import Mesh
+from mhc.parallel.stages import Stage
 
 
 def block_units(model: nn.Module, mesh: Mesh) -> list[nn.Module]:
@@ -75,6 +77,8 @@ def apply_fsdp(
     for unit in units:
         routers = [module for module in unit.modules() if isinstance(module, Router)]
         unit.register_forward_hook(partial(_show_outputs, routers))
+    if packs := isinstance(model, Transformer | Stage):  # FSDP's hook will lie between this one and its opposite.
+        model.register_forward_pre_hook(_unwrap_documents, with_kwargs=True, prepend=True)
     if model.dynamic_graph is not None:
         model.dynamic_graph.hook_within()
     for unit, weights in units.items():
@@ -90,6 +94,8 @@ def apply_fsdp(
     if model.dynamic_graph is not None:
         model.dynamic_graph.hook_around()
     model.register_forward_hook(_reshard_after_inference)
+    if packs:
+        model.register_forward_pre_hook(_wrap_documents, with_kwargs=True, prepend=True)
 
 
 def register_forward_method(model: Any, name: str) -> None:
@@ -108,6 +114,25 @@ def expert_axis(shape: Sequence[int], experts: int, shards: int) -> int | None:
 
 def _expert_placement(mesh: Mesh, weight: Tensor) -> Shard:
     return Shard(expert_axis(weight.shape, mesh.size("expert"), mesh.size("expert_shard")) or 0)
+
+
+class _StaysPut:
+    """FSDP moves a model's tensor arguments to its device, with a host sync. Documents are packed best on the host."""
+
+    def __init__(self, document_ids: Tensor) -> None:
+        self.document_ids = document_ids
+
+
+@torch.compiler.disable
+def _wrap_documents(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    documents = kwargs.get("document_ids")
+    return None if documents is None else (args, kwargs | {"document_ids": _StaysPut(documents)})
+
+
+@torch.compiler.disable
+def _unwrap_documents(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    wrapped = kwargs.get("document_ids")
+    return (args, kwargs | {"document_ids": wrapped.document_ids}) if isinstance(wrapped, _StaysPut) else None
 
 
 @torch.compiler.disable

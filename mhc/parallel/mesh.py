@@ -32,11 +32,14 @@ class Mesh:
         dense: Where most weights lie: (replicate, shard) or (shard).
         experts: Where the experts lie: ([expert_replicate, [expert_shard,]] expert). None if they are not split.
         stages: The stage axis, if there is a pipeline.
+        exchange: The ranks of the expert axis in a group apart, if FSDP uses that axis's own. A group runs its
+            collectives in turn, so tokens would wait behind the weights that are being prefetched.
     """
 
     dense: DeviceMesh
     experts: DeviceMesh | None = None
     stages: DeviceMesh | None = None
+    exchange: dist.ProcessGroup | None = None
 
     @property
     def device_type(self) -> str:
@@ -108,7 +111,10 @@ def _world_mesh(world: dist.ProcessGroup, device_type: str, stages: int, shards:
         sparse = view(shard=split, expert=experts)[1]
     else:
         sparse = view(expert=experts)[1]
-    return Mesh(dense, sparse, whole["stage"] if stages > 1 else None)
+    exchange = None
+    if sparse is not None and sparse.get_group(sparse.ndim - 1) in dense.get_all_groups():
+        exchange, _ = dist.new_subgroups(experts)  # Neighbours, as on a mesh's last axis.
+    return Mesh(dense, sparse, whole["stage"] if stages > 1 else None, exchange)
 
 
 def given_mesh(mesh: DeviceMesh | None, experts: int, expert_mesh: DeviceMesh | None) -> Mesh:

@@ -23,6 +23,7 @@ from mhc.parallel.gradients import Reducer
 from mhc.parallel.layout import Layout
 from mhc.parallel.mesh import Mesh, expert_shards, given_mesh, world_mesh
 from mhc.parallel.parameters import distribute, expose_as_local, local, replace
+from mhc.parallel.prefetch import prefetch_in_order
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -104,12 +105,18 @@ def lay_out(
             if layer.own_experts and not with_fsdp:
                 late |= dict.fromkeys(layer.experts.parameters(), replicas)
             to_local = partial(local, reducer, replicas, mesh.size("expert"), fresh=not layer.own_experts)
-            shard_experts(layer, mesh.group("expert"), to_local, chunks=exchange_chunks, quantize_all=quantize_all)
+            shard_experts(
+                layer,
+                mesh.exchange or mesh.group("expert"),
+                to_local,
+                chunks=exchange_chunks,
+                quantize_all=quantize_all,
+            )
     replace(model, new)
     if mesh.group("data") is not dist.group.WORLD:
         set_balance_group(model, mesh.group("data"))
-    if mesh.size("shard") == 1 and not with_fsdp:
-        gather_dtype = None  # Nothing is gathered.
+    gathers = mesh.size("shard") > 1 or bool(with_fsdp)
+    gather_dtype = gather_dtype if gathers else None
 
     units = fsdp.assign_weights(model, blocks, with_fsdp, set(new.values()), gather_dtype)
     model.dynamic_graph = None
@@ -118,6 +125,8 @@ def lay_out(
         outside = {new[weight]: group for weight, group in late.items()}
         model.dynamic_graph = DynamicGraph(model, communicating | units, outside, mesh.group("data"), reducer)
     fsdp.apply_fsdp(model, units, with_fsdp, mesh, gather_dtype, stay_gathered)
+    if layers and gathers:
+        prefetch_in_order(model)
 
 
 def check_model(

@@ -24,6 +24,7 @@ from mhc.data.sources import Source, source_names
 from mhc.errors import UsageError
 from mhc.formats.load import find_tokenizer
 from mhc.training import ranks
+from mhc.training.prefetch import pinned, prefetched, to_device
 
 Header = Mapping[str, Any]  # a checkpoint's
 
@@ -45,6 +46,7 @@ class TextData(LightningDataModule):
     Attributes:
         val_shares: Each validation set's name, and its share of `val_loss`.
         shard: `(index, count)`: which part of a batch is this rank's. By default its rank and the world size.
+        documents_on_host: Whether a batch's `document_ids` stay behind when it goes to the device.
         identity: What a checkpoint must agree with.
     """
 
@@ -54,6 +56,7 @@ class TextData(LightningDataModule):
         super().__init__()
         self.config, self.seq_len, self.batch_size = config, config.data.seq_len, config.data.batch_size
         self.shard: tuple[int, int] | None = None
+        self.device, self.documents_on_host = torch.device("cpu"), False
         if header is not None and "corpus" not in header:  # Weights alone, which no run can resume from.
             header = None
         self.tokenizer = _tokenizer(config.data, header)
@@ -93,16 +96,23 @@ class TextData(LightningDataModule):
             position = Sampler(mixture, saved["seed"], saved["data"]["seq_len"], drawn).state_dict()
         self._positions[step] = position
 
+    def setup(self, stage: str) -> None:
+        self.device = self.trainer.strategy.root_device
+
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        if self.documents_on_host:
+            return to_device(batch._replace(document_ids=None), device)._replace(document_ids=batch.document_ids)
+        return to_device(batch, device)
+
     def train_dataloader(self) -> Iterator[Batch]:
         """This rank's share of each step's batch, from the trainer's present step on."""
         sampler, first = Sampler(self.train, self.config.seed, self.seq_len), self.trainer.global_step
         sampler.load_state_dict(self._positions[first])
-        for step in itertools.count(first + 1):
-            windows = sampler.draw(self.batch_size, self._rows())
+        for step, (batch, reached) in enumerate(prefetched(self._draw(sampler, self._rows())), first + 1):
             finished = self.trainer.global_step
             self._positions = {at: position for at, position in self._positions.items() if at >= finished - 1}
-            self._positions[step] = sampler.state_dict()
-            yield make_batch(windows, self.seq_len, self.documents)
+            self._positions[step] = reached
+            yield batch
 
     def val_dataloader(self) -> list["_ValidationSet"]:
         """A loader for each entry of `val_shares`, in its order."""
@@ -114,6 +124,12 @@ class TextData(LightningDataModule):
             name: ValidationLoader(tokens, self.seq_len, self.batch_size, self._rows(), limit, self.documents)
             for name, tokens in self.val.items()
         }
+
+    def _draw(self, sampler: Sampler, rows: slice) -> Iterator[tuple[Batch, dict[str, Any]]]:
+        """Each batch comes with the position after it, since the sampler itself runs ahead."""
+        while True:
+            batch = make_batch(sampler.draw(self.batch_size, rows), self.seq_len, self.documents)
+            yield pinned(batch, self.device), sampler.state_dict()
 
     def _rows(self) -> slice:
         index, count = self.shard or (self.trainer.global_rank, self.trainer.world_size)
@@ -202,7 +218,7 @@ class _ValidationSet:
 
     def __iter__(self) -> Iterator[Batch]:
         limit = None if self.data.trainer.should_stop else self.data.config.trainer.limit_val_batches
-        return iter(self.data.validation_loaders(limit)[self.name])
+        return prefetched(pinned(batch, self.data.device) for batch in self.data.validation_loaders(limit)[self.name])
 
 
 def validation_losses(sums: list[list[Tensor]], shares: Mapping[str, float]) -> dict[str, float]:

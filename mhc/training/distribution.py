@@ -50,10 +50,13 @@ def distribute(
     return model
 
 
-def wrap_blocks(model: nn.Module, blocks: list[nn.Module], *, compile: bool, checkpoint_blocks: bool) -> None:
+def wrap_blocks(
+    model: nn.Module, blocks: list[nn.Module], *, compile: bool, checkpoint_blocks: bool, random: bool = True
+) -> None:
     """Compile each block, or recompute it in backward, or both. Blocks of one class share their compiled code.
 
     Only a block's `forward` is replaced, so no weight changes its name.
+    random: whether a block may draw random numbers. The generator's state is then kept, which a CUDA graph forbids.
     """
     if checkpoint_blocks and not blocks:
         raise UsageError(
@@ -62,14 +65,14 @@ def wrap_blocks(model: nn.Module, blocks: list[nn.Module], *, compile: bool, che
         )
     for block in (blocks or [model]) if compile or checkpoint_blocks else ():
         forward = torch.compile(block.forward) if compile else block.forward
-        block.forward = _recomputed(forward) if checkpoint_blocks else forward
+        block.forward = _recomputed(forward, random) if checkpoint_blocks else forward
 
 
-def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _recomputed(forward: Callable[..., Any], random: bool) -> Callable[..., Any]:
     @functools.wraps(forward)
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=random)
 
     return recomputed

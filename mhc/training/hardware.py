@@ -32,7 +32,12 @@ ACCELERATORS: dict[str, type[Accelerator]] = {
     "cpu": CPUAccelerator,
 }
 # Lightning looks a GPU up by a part of its name, and would take an L40S for an L4 or an A4000 for an A40.
-LISTED_GPUS = r"\b(H200|H100|A100|A40|A10G|A6000|L4|T4|V100S?|GeForce RTX)\b"
+LISTED_GPUS = r"\b(H100|A100|A40|A10G|A6000|L4|T4|V100S?|GeForce RTX)\b"
+# TFLOP/s of dense matmuls. Lightning has these cards under names that no driver gives, at twice that, for sparse ones.
+H200_TFLOPS = {
+    "SXM": {"16": 989.5, "tf32": 494.5, "32": 67, "64": 67},
+    "NVL": {"16": 835.5, "tf32": 417.5, "32": 60, "64": 60},
+}
 
 
 class Bfloat16Weights(HalfPrecision):
@@ -164,7 +169,12 @@ def seed_device(device: torch.device, seed: int) -> None:
 def peak_flops(device: torch.device, precision: str) -> float | None:
     """One device's FLOP/s: a GPU's by its data sheet, and the CPU's by a matmul on this process's threads."""
     dtype = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}.get(precision.split("-")[0])
-    if device.type == "cuda" and re.search(LISTED_GPUS, torch.cuda.get_device_name(device)):
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    if re.search(r"\bH200\b", name):
+        tf32 = dtype is None and torch.get_float32_matmul_precision() != "highest"
+        kind = "tf32" if tf32 else precision.removeprefix("bf")[:2]
+        return 1e12 * H200_TFLOPS["NVL" if "NVL" in name else "SXM"][kind]
+    if re.search(LISTED_GPUS, name):
         from lightning.fabric.utilities.throughput import get_available_flops
 
         return get_available_flops(device, dtype or torch.float32)

@@ -25,6 +25,7 @@ from mhc.training.averaging import Averaging, as_trained
 from mhc.training.checkpoint.state import Sections, gathered
 from mhc.training.data import TextData, validation_losses
 from mhc.training.distribution import check_layout, distribute, wrap_blocks
+from mhc.training.graphs import GRAPH, GraphedPasses
 from mhc.training.hardware import Hardware, seed_device
 from mhc.training.nonfinite import find_culprit
 from mhc.training.optim import build_optimizer, build_schedule
@@ -78,6 +79,7 @@ class LanguageModel(LightningModule):
         self.schedule = build_schedule(config.optim, config.trainer.max_steps)
         self.progress = Progress()
         self.result = StepResult()
+        self.votes = ranks.Votes()
         self.val_losses: dict[str, float] = {}
         self.finished = False
         self.starts_afresh = True  # Otherwise its weights will be loaded, and need not be drawn.
@@ -95,12 +97,15 @@ class LanguageModel(LightningModule):
         config, adapter, self.val_shares = self.config, self.adapter, data.val_shares
         self.layout = check_layout(config, 0, hardware.world_size)
         data.shard = (ranks.rank() % self.layout.data_ranks, self.layout.data_ranks)
+        # The reference model packs documents best on the host, but a graph would then replay one batch's.
+        data.documents_on_host = adapter.kind == "reference" and config.compile != GRAPH
         on_meta = adapter.build_meta() if hardware.world_size > 1 and adapter.has_stages else None
         self.model = adapter.build(config.seed, stored) if on_meta is None else on_meta
         self.objective = adapter.objective(self.model)
         self._try_model(data.vocab_size, hardware)
         blocks = adapter.blocks(self.model)
-        wrap_blocks(self.model, blocks, compile=config.compile, checkpoint_blocks=config.checkpoint_blocks)
+        compiled, random = config.compile is True, config.compile != GRAPH  # A graph's model has only our parts.
+        wrap_blocks(self.model, blocks, compile=compiled, checkpoint_blocks=config.checkpoint_blocks, random=random)
 
     def configure_model(self) -> None:
         config, world_size = self.config, self.trainer.world_size
@@ -111,7 +116,7 @@ class LanguageModel(LightningModule):
             if self.objective.own_loss:
                 register_forward_method(self.model, "loss")
         size = self.layout.micro_batch_size(config.data.batch_size, config.data.micro_batch_size)
-        passes = PipelinePasses if self.layout.stages > 1 else Passes
+        passes = PipelinePasses if self.layout.stages > 1 else GraphedPasses if config.compile == GRAPH else Passes
         reduces = self.config.parallel.reduce_every_micro_batch
         self.passes = passes(self.objective, size, world_size, self.manual_backward, reduces)
 
@@ -124,7 +129,7 @@ class LanguageModel(LightningModule):
 
     def training_step(self, batch: Batch) -> Tensor:
         optimizer: Any = self.optimizers()
-        losses, count = self._accumulate_gradients(batch), batch.target_count()
+        losses, count = self._accumulate_gradients(batch), batch.target_count().int()  # An NPU divides int32 fast.
         self._sums = torch.cat([losses, torch.stack([count // COUNT_BASE, count % COUNT_BASE]).to(losses)])
         optimizer.step()  # Calls on_before_optimizer_step.
         optimizer.zero_grad()
@@ -148,8 +153,10 @@ class LanguageModel(LightningModule):
             norm = gradients.grad_norm(self.model)
         else:
             norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-        sums = ranks.all_reduce_sum(self._sums)
-        loss, with_routers, high, low, grad_norm = torch.cat([sums, norm.to(sums)[None]]).tolist()  # The one host sync.
+        sums = self._sums = ranks.all_reduce_sum(torch.cat([self._sums, *self.votes.cast(self._sums)]))
+        # The step's one host sync.
+        loss, with_routers, high, low, *votes, grad_norm = torch.cat([sums, norm.to(sums)[None]]).tolist()
+        self.votes.count(votes)
         self._targets = int(high * COUNT_BASE + low) // self.layout.stages  # The stages of a pipeline share a batch.
         loss = loss / self.trainer.world_size if math.isfinite(with_routers) else with_routers
         self.result = StepResult(loss, grad_norm, optimizer.param_groups[0]["lr"])

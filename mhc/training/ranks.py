@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -28,6 +28,29 @@ class Interrupted(RunStopped):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+class Votes:
+    """Questions that the ranks answer within the all-reduce of each step's losses, and so with no sync of their own."""
+
+    def __init__(self) -> None:
+        self._answers: list[Callable[[], bool]] = []
+        self._totals: list[float] = []
+
+    def add(self, answer: Callable[[], bool]) -> Callable[[], bool]:
+        """Returns a function that tells whether any rank said yes in the latest step. One process is asked anew."""
+        index = len(self._answers)
+        self._answers.append(answer)
+        self._totals.append(0)
+        return lambda: self._totals[index] > 0 if distributed() else answer()
+
+    def cast(self, like: Tensor) -> list[Tensor]:
+        """This rank's answers, each [1]. Filling a tensor, unlike copying one from the host, does not wait."""
+        return [like.new_full((1,), answer()) for answer in self._answers if distributed()]
+
+    def count(self, totals: Sequence[float]) -> None:
+        """Take the sums over the ranks of what `cast` gave."""
+        self._totals[: len(totals)] = totals
 
 
 def distributed() -> bool:
@@ -81,7 +104,7 @@ def on_first_rank(action: Callable[[], T]) -> T:
 
 
 def all_reduce_max(value: int, device: torch.device) -> int:
-    """The maximum over ranks; cheap enough for every step."""
+    """The maximum over ranks. It syncs with the device, so what is asked in every step goes into `Votes`."""
     if not distributed():
         return value
     tensor = torch.tensor(value, dtype=torch.int32, device=device)

@@ -27,6 +27,7 @@ from mhc.training.callbacks.health import HealthLog
 from mhc.training.callbacks.loggers import Loggers
 from mhc.training.callbacks.metrics import Metrics
 from mhc.training.callbacks.summary import Summary
+from mhc.training.callbacks.time_limit import TimeLimit
 from mhc.training.callbacks.user import build_callbacks, check_monitors
 from mhc.training.checkpoint.callback import Checkpoints
 from mhc.training.checkpoint.inherit import config_from_values, resumed_checkpoint
@@ -34,6 +35,7 @@ from mhc.training.checkpoint.init_from import read_initial_weights
 from mhc.training.checkpoint.run_dir import RunFolder
 from mhc.training.data import TextData
 from mhc.training.distribution import check_layout
+from mhc.training.graphs import check_capturable
 from mhc.training.hardware import Hardware, choose_hardware, reset_peak_memory
 from mhc.training.launch.cluster import ranks_together
 from mhc.training.launch.environment import adopt_ranks, started_as_a_rank
@@ -62,6 +64,7 @@ def train(config: Config | Mapping[str, Any], callbacks: Sequence[Callback] = ()
     header, stored = None if resumed is None else resumed.header, _stored_model(config, resumed)
     _describe(config, None, stored, layout, hardware)  # The model's mistakes should not wait for the corpus.
     loggers, configured = Loggers(config, RunFolder(str(config.run_dir))), build_callbacks(config)
+    check_capturable(config, hardware, [*configured, *callbacks])
     if hardware.world_size > 1 and not started_as_a_rank():
         if callbacks:
             raise UsageError(
@@ -153,6 +156,8 @@ def _fit(
     health = HealthLog(module, folder, metrics)
     # In this order, the folder is claimed before a logger writes, and a user's callbacks see a step's metrics.
     callbacks = [*first, checkpoints, loggers, health, metrics, *own, summary]
+    if limit := module.config.trainer.max_time:
+        callbacks.append(TimeLimit(limit, module.votes))
     trainer = _build_trainer(module.config, hardware, callbacks, folder)
     reset_peak_memory(trainer.strategy.root_device)
     backends.clear_used()
@@ -182,7 +187,6 @@ def _build_trainer(config: Config, hardware: Hardware, callbacks: list[Callback]
     try:
         trainer = Trainer(
             **hardware.trainer_arguments(),
-            max_time=settings.max_time,
             profiler=settings.profiler,
             deterministic=settings.deterministic,
             benchmark=settings.benchmark,

@@ -20,7 +20,7 @@ from mhc.training import ranks
 
 @dataclass
 class Passes:
-    """The forward and backward passes of one rank. A batch is on the model's device, and nothing here syncs with it."""
+    """The forward and backward passes of one rank. Nothing here syncs with the model's device."""
 
     objective: Objective
     micro_batch_size: int

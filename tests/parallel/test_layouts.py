@@ -11,7 +11,7 @@ import torch
 import mhc
 from mhc.errors import UsageError
 from mhc.parallel.layout import Layout
-from tests.parallel import jobs, layouts
+from tests.parallel import jobs, layouts, prefetching
 from tests.parallel.launcher import assert_same, launch
 from tests.parallel.layouts import RICH, Case
 
@@ -48,8 +48,19 @@ BF16_STAGES = replace(BF16, stages=2, shard=2)
 BF16_PUT_OFF = replace(BF16_STAGES, experts=1, schedule="zero-bubble")
 
 
+PREFETCHED = {
+    (2, "experts on the shards' ranks"): Case(shard=2, experts=2, options={}),
+    (4, "gathered experts"): Case(shard=4, experts=2, options={}),
+}
+
+
 def jobs_for(ranks, slow):
     work = {name: case.train for (size, name), case in (SLOW if slow else QUICK).items() if size == ranks}
+    if not slow:
+        work |= {name: partial(prefetching.order_of_gathers, c) for (n, name), c in PREFETCHED.items() if n == ranks}
+    if ranks == 2 and not slow:
+        work |= {"skipped": prefetching.after_a_skipped_block, "reentrant": prefetching.gathers_of_a_reentrant_backward}
+        work["moved"] = partial(prefetching.tensors_that_fsdp_would_move, Case(shard=2, options={}))
     if ranks == 4 and not slow:
         work |= {
             "bf16": partial(layouts.with_and_without_gather_dtype, BF16),
@@ -129,6 +140,43 @@ def test_gradients_are_reduced_only_in_the_last_backward(on):
     assert first == []
     # The model and its 8 branches, within a shard group and between the groups; and 3 layers' 2 expert weights.
     assert (sum("scatter" in name for name in last), last.count("all_reduce")) == (9, 9 + 6)
+
+
+@pytest.mark.parametrize(("ranks", "name"), PREFETCHED)
+def test_each_gather_starts_before_the_block_ahead_of_it_runs(on, ranks, name):
+    for passes in on(ranks)[name]:
+        for log, order in zip(passes, (list(range(8)), list(range(8))[::-1]), strict=True):
+            starts = {which: at for at, (what, which, _) in enumerate(log) if what == "run"}
+            assert list(starts) == order
+            gathers = [(at, n.split(".")) for at, (what, n, _) in enumerate(log) if what == "gather" and "branch" in n]
+            branches = 8 - (order[0] == 7)  # The last stays gathered for backward.
+            assert len(gathers) == branches + branches // 2 * (name == "gathered experts")  # Each unit once.
+            for at, (_, branch, *_) in gathers:
+                # It has one branch to hide behind at least, and memory holds two at most.
+                ahead = order.index(int(branch)) - sum(start < at for start in starts.values())
+                assert ahead in (1, 2) or int(branch) == order[0] == 0
+
+
+@pytest.mark.parametrize(("ranks", "name"), PREFETCHED)
+def test_tokens_do_not_queue_behind_weights(on, ranks, name):
+    for forward, backward in on(ranks)[name]:
+        tokens, weights = ({g for what, _, g in forward + backward if what == kind} for kind in ("exchange", "gather"))
+        assert len(tokens) == 1
+        assert weights
+        assert not tokens & weights
+
+
+def test_a_block_that_was_prefetched_and_skipped_gets_its_new_weights(on):
+    for result in on(2)["skipped"]:
+        assert_same(result, prefetching.after_a_skipped_block())
+
+
+def test_a_reentrant_recomputation_prefetches_no_later_block(on):
+    assert on(2)["reentrant"][0] == ["1", "0"]
+
+
+def test_fsdp_leaves_documents_where_they_are(on):
+    assert on(2)["moved"][0] == ["targets"]
 
 
 def test_zero_bubble_leaves_the_experts_weight_gradients_until_after_later_passes(on):

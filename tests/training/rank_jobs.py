@@ -4,13 +4,17 @@ import json
 import math
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Callback
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+import mhc.training.ranks
 from mhc.parallel.gradients import local_part
 from mhc.training.cli.app import main
 from mhc.training.ranks import RunStopped
@@ -88,6 +92,33 @@ class Inspect(Callback):
             Path(module.config.run_dir, "seen.json").write_text(json.dumps({"units": units, "reduced": self.reduced}))
 
 
+class Collectives(Callback):
+    """Writes down what the second step does of the things that would sync a device, until the third is under way."""
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if trainer.global_step == 1:
+            self.patches = ExitStack()
+            spied = [
+                (mhc.training.ranks, "all_reduce_max"),
+                (dist, "broadcast_object_list"),
+                (dist, "all_gather_object"),
+            ]
+            self.spies = {
+                name: self.patches.enter_context(patch.object(owner, name, wraps=getattr(owner, name)))
+                for owner, name in [*spied, (mhc.training.ranks, "all_reduce_sum")]
+            }
+        elif trainer.global_step == 2:
+            self.patches.close()
+            calls = {name: spy.call_count for name, spy in self.spies.items() if spy.called}
+            Path(module.config.run_dir, f"calls-{trainer.global_rank}.json").write_text(json.dumps(calls))
+
+
+class TerminatesInValidation(Callback):
+    def on_validation_batch_start(self, trainer, module, *_):
+        if trainer.global_rank == 1:
+            terminate(module)
+
+
 def poison(module):
     local_part(module.model.sublayers[1].branch.moe.experts.down.grad)[0, 0, 0] = math.nan
 
@@ -134,6 +165,10 @@ def run_all(folder, ranks):
     job("unbroken", **QUICK)
     job("resumed", During([1], terminate, rank=1), checkpoint__sharded=True, checkpoint__background=True, **QUICK)
     job("resumed", resume="auto", **QUICK)
+    quiet = QUICK | {"trainer__val_check_interval": None, "checkpoint__every": 0}
+    job("quiet", Collectives(), trainer__max_time="01:00:00:00", **quiet)
+    job("late", trainer__max_time="00:00:00:00", **quiet)
+    job("validating", TerminatesInValidation(), **QUICK | {"trainer__max_steps": 5})
     job("quantized", parallel__quantize_all=True, sample__tokens=3, **QUICK)
     job("bf16", trainer__precision="bf16-mixed", **QUICK)
     job("poisoned", During(range(2, 9), poison, rank=1), max_skipped_steps=2, checkpoint__every=1, **QUICK)

@@ -156,6 +156,13 @@ def test_sigterm_to_one_rank_stops_all_and_they_resume_exactly(two):
     jobs.assert_identical(two / "resumed", two / "unbroken")
 
 
+def test_signals_and_the_time_limit_cost_a_step_no_collective_of_their_own(two):
+    for rank in range(2):  # One for the count of targets, and one for the losses.
+        assert json.loads((two / f"quiet/calls-{rank}.json").read_text()) == {"all_reduce_sum": 2}
+    assert (jobs.summary(two / "quiet")["step"], jobs.summary(two / "late")["step"]) == (3, 1)
+    assert "SIGTERM came, and step 2 is saved" in stops(two)["validating"]
+
+
 @pytest.mark.parametrize("name", ["quantized", "bf16"])
 def test_narrower_numbers_change_the_gradients_a_little(two, name):
     ours, plain = column(two / name, "grad_norm"), column(two / "unbroken", "grad_norm")

@@ -75,7 +75,7 @@ class Summary(Callback):
             return
         # Every rank takes part in every forward pass of a sharded model, so none may stop early.
         with trainer.precision_plugin.forward_context(), ExitStack() as eager:
-            if self.module.config.compile:  # Each length would be compiled again.
+            if self.module.config.compile is True:  # Each length would be compiled again.
                 eager.enter_context(torch.compiler.set_stance("force_eager"))
             text = Saved(self.module.model.eval(), self.data.tokenizer, self.data.seq_len).complete(
                 str(sample.prompt),

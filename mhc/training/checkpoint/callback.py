@@ -54,6 +54,8 @@ class Checkpoints(Callback):
         self.config = module.config
         self.writer = Writer(self.config.checkpoint.sharded, self.config.checkpoint.background)
         self.signals = StopSignals()
+        self.signalled = module.votes.add(lambda: bool(self.signals.received))
+        self.validated_step: int | None = None
         self.writing: int | None = None  # the step whose write may not have finished
         self.saved_step: int | None = None  # that of the folder's last checkpoint
         self.counted_from = 0  # the step of the last save, or of the start
@@ -88,7 +90,8 @@ class Checkpoints(Callback):
         progress, every = self.module.progress, self.config.checkpoint.every
         if progress.step == self.first_step:
             return
-        if number := ranks.all_reduce_max(self.signals.received, self.module.device):
+        may_stop = self.signalled() or progress.step == self.validated_step  # A validation comes after the vote.
+        if may_stop and (number := ranks.all_reduce_max(self.signals.received, self.module.device)):
             self.save(trainer)
             raise ranks.Interrupted(
                 f"{signal.Signals(number).name} came, and step {progress.step} is saved. "
@@ -100,6 +103,7 @@ class Checkpoints(Callback):
             self.save(trainer, wait=False)
 
     def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
+        self.validated_step = self.module.progress.step
         if trainer.should_stop:
             self._end(trainer, _out_of_time(trainer))
 
