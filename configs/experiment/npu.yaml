@@ -1,8 +1,9 @@
 # @package _global_
 # Every op on Ascend's fused operators. It has not been run on an NPU, and its rates are not tuned.
 model:
-  dim: 1024 # the connection's operators take multiples of 64 from 512 to 16384,
-  streams: 4 # 4, 6 or 8 streams,
+  dim: 1024 # on every chip, the connection's operators take multiples of 128 from 512 to 16384,
+  streams: 4 # 4 streams,
+  sinkhorn_iters: 20 # exactly 20 rounds,
   stream_dtype: bfloat16 # and no fp32 streams
   layers: 12
   heads: 16

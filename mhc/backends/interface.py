@@ -100,6 +100,7 @@ class Bins(NamedTuple):
     end: int
     capacity: int | None = None
     kept: int | None = None  # how many slots have an expert in the range, if the caller knows
+    zeroed: bool = True  # if not, rows without a slot may hold anything, as may quantised values under a scale of 0
 
     def rows(self, slots: int) -> int:
         if self.capacity is not None:

@@ -18,6 +18,9 @@ from mhc.errors import UsageError
 from mhc.fields import flatten
 
 DEVICE_FILES = Path("/dev")  # The driver makes davinci0, davinci1, ... here.
+# HCCL connects each group at its first collective, and by default waits only 120 s for a rank that is still
+# tokenising or compiling, whatever timeout the process group has.
+CONNECT_SECONDS = 1800
 
 
 class NPUAccelerator(Accelerator):
@@ -32,6 +35,7 @@ class NPUAccelerator(Accelerator):
                 f"the NPU accelerator was given the device {device}: "
                 'pass strategy=SingleDeviceStrategy(torch.device("npu", 0))'
             )
+        os.environ.setdefault("HCCL_CONNECT_TIMEOUT", str(CONNECT_SECONDS))
         _npu().set_device(device)
 
     def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
 import mhc
+from mhc.backends.npu.adamw import fused_adamw_works
 from mhc.config.schema import OptimConfig
 from mhc.nn import HyperConnection, Router
 from mhc.nn.streams import residual_parameters
@@ -69,7 +70,11 @@ def hidden_matrices(model: nn.Module, head: Tensor | None) -> list[Tensor]:
 
 
 class Combined(Optimizer):
-    """Optimisers over different parameters, as one: Lightning then counts, and unscales, a step once."""
+    """Optimisers over different parameters, as one: Lightning then counts, and unscales, a step once.
+
+    fp16's loss scaler so unscales the gradients and skips a step itself. It would leave both to a bare fused AdamW,
+    whose kernel on an NPU does neither.
+    """
 
     def __init__(self, *parts: Optimizer) -> None:
         super().__init__([group for part in parts for group in part.param_groups], {})
@@ -98,7 +103,8 @@ def build_optimizer(model: nn.Module, optim: OptimConfig, head: Tensor | None) -
         groups = [{**group, "params": [p for p in group["params"] if p not in taken]} for group in groups]
         adamw_lr = optim.adamw_lr
     first, second = optim.betas
-    fused = next(model.parameters()).device.type in ("cpu", "cuda", "mps")
+    device = next(model.parameters()).device
+    fused = device.type in ("cpu", "cuda", "mps") or (device.type == "npu" and fused_adamw_works(device))
     groups = [group for group in groups if group["params"]]
     if groups:
         parts.append(AdamW(groups, adamw_lr, (float(first), float(second)), optim.eps, fused=fused or None))

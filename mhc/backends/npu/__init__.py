@@ -3,7 +3,9 @@
 It is written from the vendor's schemas and documents, and has never run on an NPU: see docs/ascend.md.
 """
 
+from mhc.backends.npu.attention import varlen_attention, varlen_attention_backward
 from mhc.backends.npu.combining import combine, combine_backward
+from mhc.backends.npu.dense import rms_norm, rms_norm_backward, rotate_qk, rotate_qk_backward
 from mhc.backends.npu.experts import grouped_mm, grouped_mm_weight, swiglu, swiglu_backward
 from mhc.backends.npu.limits import limit, load
 from mhc.backends.npu.quantized import quantize_rows, quantize_weight, quantized_mm
@@ -19,7 +21,11 @@ from mhc.backends.npu.streams import (
 )
 from mhc.backends.npu.vendor import on_trial
 
-OPS = ("sinkhorn", "read_streams", "write_streams", "dispatch", "combine", "swiglu", "grouped_mm", "quantized_mm")
+OPS = (
+    *("sinkhorn", "read_streams", "write_streams"),
+    *("dispatch", "combine", "swiglu", "grouped_mm", "quantized_mm"),
+    *("rms_norm", "rotate_qk", "varlen_attention"),
+)
 
 __all__ = [
     "OPS",
@@ -37,10 +43,16 @@ __all__ = [
     "quantized_mm",
     "read",
     "read_backward",
+    "rms_norm",
+    "rms_norm_backward",
+    "rotate_qk",
+    "rotate_qk_backward",
     "sinkhorn",
     "sinkhorn_backward",
     "swiglu",
     "swiglu_backward",
+    "varlen_attention",
+    "varlen_attention_backward",
     "write",
     "write_backward",
 ]

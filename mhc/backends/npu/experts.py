@@ -20,9 +20,11 @@ def swiglu(pre: Tensor, limit: float | None) -> Tensor:
 
 @unless_empty
 def swiglu_backward(grad: Tensor, pre: Tensor, weights: Tensor, limit: float | None) -> tuple[Tensor, Tensor, Tensor]:
-    hidden, weights = swiglu(pre, limit).float(), weights[:, None]
-    dpre = operator("npu_swiglu_backward")((grad * weights).to(pre.dtype), pre, -1)
-    return dpre, (hidden * weights).to(pre.dtype), (grad * hidden).sum(-1)
+    """Each pass is in pre's dtype, but for one product, which fp16 could not hold under a loss scale."""
+    hidden, weights = swiglu(pre, limit), weights.to(pre.dtype)[:, None]
+    product = grad * (hidden.float() if pre.dtype == torch.float16 else hidden)
+    dpre = operator("npu_swiglu_backward")(grad * weights, pre, -1)
+    return dpre, hidden.mul_(weights), product.sum(-1, dtype=torch.float32)
 
 
 def grouped(left: Tensor, right: Tensor, ends: Tensor, group_type: int, **quantization: Any) -> Tensor:
@@ -34,8 +36,8 @@ def grouped(left: Tensor, right: Tensor, ends: Tensor, group_type: int, **quanti
 
 def group_ends(counts: Tensor, rows: int) -> Tensor:
     """Where each of these groups ends, and then one more that has the remaining rows."""
-    ends = counts.cumsum(0, dtype=torch.int64)
-    return torch.cat([ends, ends.new_full((1,), rows)])
+    ends = counts.cumsum(0, dtype=torch.int32)  # A2 and A3 would sum int64 on their auxiliary CPU.
+    return torch.cat([ends, ends.new_full((1,), rows)]).long()
 
 
 @unless_empty
@@ -46,6 +48,5 @@ def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
 
 @unless_empty
 def grouped_mm_weight(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
-    """A spare group takes the rows that are nobody's, and is cut off. An empty group may be left unwritten."""
-    products = grouped(left.T, right, group_ends(counts, len(left)), BY_INNER_AXIS)
-    return products[:-1].masked_fill_(counts[:, None, None] == 0, 0)
+    """A spare group takes the rows that are nobody's, and is cut off. The kernel zeroes an empty group."""
+    return grouped(left.T, right, group_ends(counts, len(left)), BY_INNER_AXIS)[:-1]

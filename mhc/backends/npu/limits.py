@@ -1,24 +1,18 @@
 """Which calls the vendor's operators take: `limit` judges dtype and shape, `load` the chip and its software."""
 
-from contextlib import suppress
-
 import torch
 
 from mhc.backends.interface import HALF, Call, UnavailableError, UnsupportedError
-from mhc.backends.npu import routing, vendor
+from mhc.backends.npu import families, routing, vendor
 
-STREAMS = (4, 6, 8)
-WIDTHS = range(512, 16384 + 1, 64)  # The vendor's documents disagree; all of them allow these.
-MOST_READ_VALUES = 65535  # streams x width, on A2 and A3
-MOST_ITERS = 100
 # One under the vendor's figures: a spare expert takes the slots and rows that belong to nobody.
 MOST_ROUTED_EXPERTS = 10240 - 1
 MOST_GROUPS = 1024 - 1
 MOST_MATRIX_SIDE = 65535
 MOST_TOP_K = 512
 MOST_SLOTS = 2**24 - 2
-
-_SINKHORN = ("npu_mhc_sinkhorn", "npu_mhc_sinkhorn_backward")
+MOST_ROTATED_HEADS, MOST_ROTATED_WIDTH = 999, 894
+MOST_HEADS, MOST_HEAD_WIDTH, MOST_ATTENDED_TOKENS = 256, 768, 10**6
 
 
 def limit(call: Call) -> str | None:
@@ -33,6 +27,9 @@ def load(call: Call) -> None:
     found = vendor.platform()
     if call.quant == "fp8" and not found.has_fp8:
         raise UnsupportedError(f"fp8 needs an Ascend 950, and this {found.chip} has no fp8: use int8")
+    if call.op in families.TORCH_NPU.operators:
+        families.family(call.op, call.streams, call.dim, call.iters)
+        return
     for name in _operators(call, found.chip):
         vendor.operator(name)
     capped = call.op == "dispatch" and call.bins is not None and call.bins.capacity is not None
@@ -48,13 +45,13 @@ def _operators(call: Call, chip: str) -> tuple[str, ...]:
     if call.op == "combine" and chip == "950":
         return ("npu_moe_finalize_routing", "npu_moe_token_unpermute_grad")
     return {
-        "sinkhorn": _SINKHORN,
-        "read_streams": ("npu_mhc_pre", "npu_mhc_pre_backward", "npu_mhc_post_backward", *_SINKHORN),
-        "write_streams": ("npu_mhc_post", "npu_mhc_post_backward"),
         "combine": ("npu_moe_token_unpermute", "npu_moe_token_unpermute_grad"),
         "swiglu": ("npu_swiglu", "npu_swiglu_backward"),
         "grouped_mm": ("npu_grouped_matmul",),
         "quantized_mm": ("npu_grouped_matmul", "npu_dynamic_quant"),
+        "rms_norm": ("npu_rms_norm", "npu_rms_norm_backward"),
+        "rotate_qk": ("npu_rotary_mul", "npu_rms_norm", "npu_rms_norm_backward"),
+        "varlen_attention": ("npu_fusion_attention", "npu_fusion_attention_grad"),
     }[call.op]
 
 
@@ -62,30 +59,18 @@ def _over(what: str, value: int, most: int) -> str | None:
     return f"it takes at most {most} {what}, not {value}" if value > most else None
 
 
+def _sizes(call: Call) -> str | None:
+    return families.limit(call.op, call.streams, call.dim, call.iters)
+
+
 def _streams(call: Call) -> str | None:
-    return None if call.streams in STREAMS else f"it takes 4, 6 or 8 streams, not {call.streams}"
-
-
-def _sinkhorn(call: Call) -> str | None:
-    return _streams(call) or _over("Sinkhorn rounds", call.iters, MOST_ITERS)
-
-
-def _write(call: Call) -> str | None:
     if call.dtype not in HALF:
         return f"it takes bf16 or fp16 streams, and {call.dtype} ones are never narrowed to fit"
-    if call.dim not in WIDTHS:
-        return f"it takes widths that are multiples of {WIDTHS.step} from {WIDTHS[0]} to {WIDTHS[-1]}, not {call.dim}"
-    return _streams(call)
+    return _sizes(call)
 
 
 def _read(call: Call) -> str | None:
-    if call.kind != "mhc":
-        return f"it computes kind 'mhc', not {call.kind!r}"
-    if wide := _over("values a token (streams x width) on A2 and A3", call.streams * call.dim, MOST_READ_VALUES):
-        with suppress(UnavailableError):  # `load` reports that.
-            if vendor.platform().chip != "950":
-                return wide
-    return _write(call) or _sinkhorn(call)
+    return _streams(call) if call.kind == "mhc" else f"it computes kind 'mhc', not {call.kind!r}"
 
 
 def _dispatch(call: Call) -> str | None:
@@ -108,13 +93,25 @@ def _grouped_mm(call: Call) -> str | None:
     return _over("experts", call.experts, MOST_GROUPS) or _over("inputs or outputs", side, MOST_MATRIX_SIDE)
 
 
+def _rotate(call: Call) -> str | None:
+    return _over("heads", call.heads, MOST_ROTATED_HEADS) or _over("values a head", call.dim, MOST_ROTATED_WIDTH)
+
+
+def _attention(call: Call) -> str | None:
+    heads = _over("heads", call.heads, MOST_HEADS) or _over("values a head", call.dim, MOST_HEAD_WIDTH)
+    return heads or _over("tokens", call.tokens, MOST_ATTENDED_TOKENS)
+
+
 _LIMITS = {
-    "sinkhorn": _sinkhorn,
+    "sinkhorn": _sizes,
     "read_streams": _read,
-    "write_streams": _write,
+    "write_streams": _streams,
     "dispatch": _dispatch,
     "combine": _combine,
     "swiglu": _swiglu,
     "grouped_mm": _grouped_mm,
     "quantized_mm": _grouped_mm,
+    "rms_norm": lambda call: None,
+    "rotate_qk": _rotate,
+    "varlen_attention": _attention,
 }

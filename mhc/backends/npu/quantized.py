@@ -8,6 +8,7 @@ from mhc.backends.interface import CODE_DTYPES, HALF
 from mhc.backends.npu.experts import BY_ROWS, group_ends, grouped
 from mhc.backends.npu.routing import clear_unscaled
 from mhc.backends.npu.vendor import operator, platform, unless_empty
+from mhc.backends.portable.routing import row_experts
 
 quantize_weight = portable.quantize_weight  # Master weights are fp32, which the vendor's quantiser does not take.
 
@@ -28,8 +29,8 @@ def quantized_mm(
     ends = group_ends(counts[:-1], len(codes))  # The last expert also takes the rows that are nobody's.
     if codes.dtype == torch.int8 and dtype == torch.float32:  # No chip scales int32 sums to fp32 itself.
         sums = grouped(codes, weight_codes, ends, BY_ROWS, output_dtype=torch.int32)
-        expert = torch.searchsorted(ends, torch.arange(len(codes), device=codes.device), right=True)
-        return sums.float().mul_(scales[:, None]).mul_(weight_scales.index_select(0, expert))
+        by_row = weight_scales.index_select(0, row_experts(counts, len(codes)))
+        return sums.float().mul_(scales[:, None]).mul_(by_row)
     if dtype == torch.bfloat16 and platform().chip != "950":  # There a bf16 result needs bf16 weight scales.
         weight_scales = weight_scales.bfloat16()
     return grouped(

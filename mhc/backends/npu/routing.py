@@ -1,6 +1,6 @@
 """Dispatch. Shapes are those of `portable.routing`. There is no host sync.
 
-The operators know no id for "no expert", so such slots go to a spare expert after the last, whose rows are cleared.
+The operators know no id for "no expert", so such slots go to a spare expert after the last, which is cut off.
 """
 
 import torch
@@ -47,11 +47,12 @@ def dispatch(
         plan = Plan(dest, owners(dest, size), counts if bins.capacity is None else counts.clamp(max=bins.capacity))
 
     # Rows past the kept ones are uninitialised or the spare expert's, so they are filled, never multiplied by 0.
-    rows, unused = rows.flatten(0, -2)[:size], plan.order < 0
+    rows = rows.flatten(0, -2)[:size]
     if quant != "int8":
-        return rows.masked_fill_(unused[:, None], 0), None, plan
-    scales = scales[:size].masked_fill_(unused, 0)
-    clear_unscaled(rows, scales)
+        return rows.masked_fill_(plan.order[:, None] < 0, 0) if bins.zeroed else rows, None, plan
+    scales = scales[:size]
+    if bins.zeroed:
+        clear_unscaled(rows, scales.masked_fill_(plan.order < 0, 0))
     return widen(rows, scales, x.dtype) if dequantize else rows, scales, plan
 
 
@@ -125,7 +126,7 @@ def clear_unscaled(codes: Tensor, scales: Tensor) -> None:
 
 
 def owners(dest: Tensor, size: int) -> Tensor:
-    """The inverse of `dest` [slots]: for each of `size` rows, its slot or -1."""
+    """The inverse of `dest` [slots], in int32: for each of `size` rows, its slot or -1."""
     slots = torch.arange(len(dest), dtype=dest.dtype, device=dest.device)
     # Entry 0 takes the slots without a row.
     return dest.new_full((size + 1,), -1).scatter_(0, dest.long() + 1, slots)[1:].clone()

@@ -1,7 +1,7 @@
 """Sinkhorn and the connection. Shapes are those of `portable.streams`; x is bf16 or fp16.
 
 The vendor's names: phi is our weight, alpha our scale, h_in the branch's input and h_out its output.
-Options go by keyword, because the two families of operators order them differently.
+Options go by keyword to torch_npu's and omni's operators, which order them differently, and by position to CANN's.
 """
 
 import functools
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mhc.backends.interface import Mixing, part_sizes
+from mhc.backends.npu.families import CANN, family
 from mhc.backends.npu.vendor import Function, operator, unless_empty
 from mhc.backends.portable.streams import scale_rows
 
@@ -70,6 +71,9 @@ def sinkhorn_backward(grad: Tensor, logits: Tensor, iters: int, eps: float) -> T
 def read(
     x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    if _cann_reads(x, mixing):
+        h, post, res, _, product, inv_rms = (part[0] for part in _cann_read(x, weight, bias, scale, mixing)[:6])
+        return h, post, res.unflatten(1, (x.shape[1], -1)), product * inv_rms, inv_rms[:, 0]
     h, post, res_logits, inv_rms, product, _ = operator("npu_mhc_pre")(
         x, weight, scale, bias, norm_eps=mixing.norm_eps, hc_eps=mixing.eps, out_flag=1
     )
@@ -91,6 +95,8 @@ def read_backward(
     dmixed: Tensor | None,
     mixing: Mixing,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if _cann_reads(x, mixing):
+        return _cann_read_backward(x, weight, bias, scale, dh, dpost, dres, dmixed, mixing)
     # The vendor wants its forward's intermediate results. All are small, and follow from z and inv_rms.
     n = x.shape[1]
     sizes = part_sizes(mixing.kind, n)
@@ -98,10 +104,7 @@ def read_backward(
     forward = inv_rms, z / inv_rms[:, None], pre_logits.sigmoid() + mixing.eps, 2 * post_logits.sigmoid()
     res, *history = _rounds(res_logits.unflatten(1, (n, n)).contiguous(), mixing.iters, mixing.eps, keep=True)
 
-    dx_mixed, dres = None, torch.zeros_like(res) if dres is None else dres
-    if dmixed is not None:
-        dx_mixed, through_mix = mix_backward(dmixed, x, res)
-        dres = dres + through_mix
+    dx_mixed, dres = _through_mix(x, res, dres, dmixed)
     dres_logits = operator("npu_mhc_sinkhorn_backward")(dres, *history)
     dx, dweight, dscale, dbias, _ = operator("npu_mhc_pre_backward")(
         x, weight, scale, dh, dpost, dres_logits, *forward, hc_eps=mixing.eps, grad_x_post=dx_mixed
@@ -109,11 +112,55 @@ def read_backward(
     return dx, dweight, dbias, dscale
 
 
+def _through_mix(x: Tensor, res: Tensor, dres: Tensor | None, dmixed: Tensor | None) -> tuple[Tensor | None, Tensor]:
+    """The write's share of dx, if there is one, and the whole gradient of res."""
+    if dmixed is None:
+        return None, torch.zeros_like(res) if dres is None else dres
+    dx, through_mix = mix_backward(dmixed, x, res)
+    return dx, through_mix if dres is None else dres + through_mix
+
+
+def _cann_reads(x: Tensor, mixing: Mixing) -> bool:
+    return family("read_streams", *x.shape[1:], mixing.iters) is CANN
+
+
+def _cann_read(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing) -> tuple[Tensor, ...]:
+    """h, post, a flat res, pre, the projection before the norm and inv_rms, each [1, T, ...]; then every round."""
+    options = x.shape[1], mixing.iters, mixing.eps, mixing.norm_eps, True
+    return operator("mhc_pre_sinkhorn")(x[None], weight, scale, bias, *options)
+
+
+def _cann_read_backward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    dh: Tensor,
+    dpost: Tensor,
+    dres: Tensor | None,
+    dmixed: Tensor | None,
+    mixing: Mixing,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """It needs every round, which only the read makes. One more launch saves keeping 3,200 bytes for each token."""
+    res, *forward = _cann_read(x, weight, bias, scale, mixing)[2:]
+    dx_mixed, dres = _through_mix(x, res[0].unflatten(1, (x.shape[1], -1)), dres, dmixed)
+    batched = (part[None] for part in (dh, dpost, dres.flatten(1), x))
+    dx, dweight, dscale, dbias = operator("mhc_pre_sinkhorn_backward")(
+        *batched, weight, scale, bias, *forward, mixing.eps
+    )
+    return dx[0] if dx_mixed is None else dx_mixed.add_(dx[0]), dweight, dbias, dscale
+
+
+def _writers(x: Tensor) -> list[Callable[..., Any]]:
+    """The write and its gradient, which take the same arguments in every family."""
+    return [operator(name) for name in family("write_streams", *x.shape[1:]).operators["write_streams"]]
+
+
 @unless_empty
 @in_pieces()
 def write(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
     """The operator sums `res[i, j] * x[i]` as we do, though the formula in its document leaves out the transpose."""
-    return operator("npu_mhc_post")(x, res, y.to(x.dtype), post)
+    return _writers(x)[0](x, res, y.to(x.dtype), post)
 
 
 # One operator gives all four of a write's gradients, but a connection asks for two before its branch's backward
@@ -124,7 +171,7 @@ def write(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
 @in_pieces()
 def write_backward(grad: Tensor, y: Tensor, post: Tensor) -> tuple[Tensor, Tensor]:
     no_res = post.new_zeros(*post.shape, post.shape[1])
-    _, _, dy, dpost = operator("npu_mhc_post_backward")(grad, grad, no_res, y.to(grad.dtype), post)
+    _, _, dy, dpost = _writers(grad)[1](grad, grad, no_res, y.to(grad.dtype), post)
     return dy.to(y.dtype), dpost
 
 
@@ -132,5 +179,5 @@ def write_backward(grad: Tensor, y: Tensor, post: Tensor) -> tuple[Tensor, Tenso
 @in_pieces()
 def mix_backward(grad: Tensor, x: Tensor, res: Tensor) -> tuple[Tensor, Tensor]:
     tokens, n, dim = x.shape
-    dx, dres, _, _ = operator("npu_mhc_post_backward")(grad, x, res, x.new_zeros(tokens, dim), res.new_zeros(tokens, n))
+    dx, dres, _, _ = _writers(x)[1](grad, x, res, x.new_zeros(tokens, dim), res.new_zeros(tokens, n))
     return dx, dres

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.util
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -19,7 +20,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 DEVICE_TYPE = "npu"
 CHIPS = {"A2": range(220, 226), "A3": range(250, 257), "950": range(260, 261)}  # by torch_npu's SoC version
 
-# The mHC operators are torch_npu's own on the 950 alone. A2 and A3 get these twins from another package.
+# The mHC operators are torch_npu's own on the 950 alone. A2 and A3 have others, which come with CANN from 9.1,
+CANN_PACKAGE = "cann_ops_transformer"
+CANN_NAMES = ("mhc_pre_sinkhorn", "mhc_pre_sinkhorn_backward", "mhc_post", "mhc_post_backward")
+# and these twins of the 950's, from a package that users build.
 OMNI_PACKAGE = "omni_training_custom_ops"
 OMNI_NAMES = {
     "npu_mhc_sinkhorn": "npu_sinkhorn",
@@ -55,6 +59,11 @@ def _attempt(name: str) -> ModuleType | str:
         return f"{name} failed to import ({type(error).__name__}: {error})"
 
 
+@functools.cache
+def installed(name: str) -> bool:
+    return importlib.util.find_spec(name) is not None
+
+
 def imported(name: str) -> ModuleType:
     """One of the vendor's modules, or an `UnavailableError` that says why not."""
     module = _attempt(name)
@@ -80,7 +89,12 @@ def platform() -> Platform:
 def operator(name: str) -> Callable[..., Any]:
     """`torch.ops.npu.<name>`, or its twin for this chip. Every chip has every schema, so that alone proves nothing."""
     found, package, namespace = platform(), "torch_npu", torch.ops.npu
-    if name in OMNI_NAMES and found.chip != "950":
+    if name in CANN_NAMES:
+        imported(CANN_PACKAGE)
+        package, namespace = CANN_PACKAGE, getattr(torch.ops, CANN_PACKAGE)
+        if not hasattr(namespace, name):  # Some releases register a gradient only when its own module is imported.
+            _attempt(f"{CANN_PACKAGE}.ops.{name}")
+    elif name in OMNI_NAMES and found.chip != "950":
         imported(OMNI_PACKAGE)
         package, namespace, name = OMNI_PACKAGE, torch.ops.custom, OMNI_NAMES[name]
     elif name in OMNI_NAMES and not found.cann_from(9, 0):

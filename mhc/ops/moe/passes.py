@@ -52,7 +52,8 @@ class Passes:
         self.x, self.tokens = x, x if codes is None or scales is None else Codes(codes, scales, x.dtype)
         self.expert_idx, self.weights, self.gate_up, self.down, self.plan = expert_idx, weights, gate_up, down, plan
         slots, self.quant, self.expert_quant, self.limit, self.request = settings
-        self.bins, self.fused = Bins(len(down), 0, len(down), kept=slots), steps.fuses(self.request, x.device)
+        self.bins = Bins(len(down), 0, len(down), kept=slots, zeroed=False)
+        self.fused = steps.fuses(self.request, x.device)
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """The output [T, dim], and the pre-activations [R, 2*hidden]."""

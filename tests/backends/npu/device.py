@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard import _fsdp_init
 from torch.utils._pytree import tree_map, tree_map_only
 
-from tests.backends.npu import rules
+from tests.backends.npu import mock_dense, rules
 from tests.backends.npu.arrays import need
 
 aten = torch.ops.aten
@@ -67,7 +67,8 @@ class OnNPU(torch.Tensor):
         if op.namespace == "c10d":
             args = [_over_gloo(arg) if _is_group(arg) else arg for arg in args]
         leaves_device = kwargs.get("device") is not None and kwargs["device"].type != "npu"
-        results = op(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
+        kernel = _fused_adamw if op is aten._fused_adamw_.default else op
+        results = kernel(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
         if leaves_device:
             return results
         return tree_map_only(torch.Tensor, lambda t: given[id(t)] if id(t) in given else cls(t), results)
@@ -76,10 +77,15 @@ class OnNPU(torch.Tensor):
 def _check(op, args, kwargs):
     try:
         with torch.npu.launching():
-            rules.check(os.environ["MOCK_CHIP"], op, args, kwargs)
+            rules.check(os.environ["MOCK_CHIP"].partition("+")[0], op, args, kwargs)
     except RuntimeError as error:
         print(error, file=sys.stderr)  # On a device made in Python, backward loses the exception.
         raise
+
+
+def _fused_adamw(*args, **kwargs):
+    sys.modules["torch_npu"].calls.append(("_fused_adamw_", args, kwargs, None))
+    mock_dense.fused_adamw(*args, **kwargs)
 
 
 def _on_host(value):
@@ -113,6 +119,7 @@ def _move_for_fsdp(parameters, buffers, device):
 
 
 def _hccl(store, rank, size, timeout):
+    need("HCCL_CONNECT_TIMEOUT" in os.environ, "HCCL would wait only 120 s for the other ranks")
     return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 

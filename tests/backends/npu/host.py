@@ -12,12 +12,13 @@ import pytest
 import torch
 
 from mhc.backends import choice
-from mhc.backends.npu import vendor
-from tests.backends.npu import mock_experts, mock_mhc, mock_moe, wheel
+from mhc.backends.npu import adamw, families, vendor
+from tests.backends.npu import mock_dense, mock_experts, mock_mhc, mock_moe, wheel
 from tests.backends.npu.arrays import HALF, need
 from tests.backends.npu.runtime import Runtime
 
 SOC_VERSIONS = {"a2": 220, "a3": 253, "950": 260, "310p": 200}
+PACKAGES = ("omni_training_custom_ops", "cann_ops_transformer")
 OLDER, NEWER, EVERY = ("a2", "a3"), ("950",), ("a2", "a3", "950")
 
 # Each operator of torch_npu: its mock, and the chips that have a kernel for it.
@@ -37,6 +38,31 @@ NATIVE = {
     "npu_swiglu_backward": (mock_experts.swiglu_backward, EVERY),
     "npu_dynamic_quant": (mock_experts.dynamic_quant, EVERY),
     "npu_grouped_matmul": (mock_experts.grouped_matmul, EVERY),
+    "npu_rms_norm": (mock_dense.rms_norm, EVERY),
+    "npu_rms_norm_backward": (mock_dense.rms_norm_backward, EVERY),
+    "npu_rotary_mul": (mock_dense.rotary_mul, EVERY),
+    "npu_fusion_attention": (mock_dense.fusion_attention, EVERY),
+    "npu_fusion_attention_grad": (mock_dense.fusion_attention_grad, EVERY),
+}
+
+# cann_ops_transformer comes with CANN and is on no package index, so these schemas are written from its source.
+CANN = {
+    "mhc_pre_sinkhorn": (
+        mock_mhc.cann_pre_sinkhorn,
+        "(Tensor x, Tensor phi, Tensor alpha, Tensor bias, int hcMult, int numIters, float hcEps, float normEps, "
+        "bool outFlag) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    ),
+    "mhc_pre_sinkhorn_backward": (
+        mock_mhc.cann_pre_sinkhorn_backward,
+        "(Tensor gradHin, Tensor gradHPost, Tensor gradHRes, Tensor x, Tensor phi, Tensor alpha, Tensor bias, "
+        "Tensor hPre, Tensor hcBeforeNorm, Tensor invRms, Tensor sumOut, Tensor normOut, float hcEps) "
+        "-> (Tensor, Tensor, Tensor, Tensor)",
+    ),
+    "mhc_post": (mock_mhc.cann_post, "(Tensor x, Tensor hRes, Tensor hOut, Tensor hPost) -> Tensor"),
+    "mhc_post_backward": (
+        mock_mhc.cann_post_backward,
+        "(Tensor gradOutput, Tensor x, Tensor hRes, Tensor hOut, Tensor hPost) -> (Tensor, Tensor, Tensor, Tensor)",
+    ),
 }
 
 # omni_training_custom_ops is on no package index, so these schemas are written from its documents and callers.
@@ -91,15 +117,20 @@ def hosted(chip):
 
 
 @contextmanager
-def simulated(chip, *, cann=None, without=(), replaced=None, device_type="cpu"):
+def simulated(chip, *, cann="9.1.0", without=(), replaced=None, device_type="cpu"):
     """Within the block, CPU tensors count as an NPU's. Yields a list that gets each (name, args, keywords, results).
 
+    The installation is a standard one. A chip such as "a2+omni" also has omni_training_custom_ops.
     `without` names operators and packages that this installation lacks; `replaced` maps operators to other kernels.
     """
     if hasattr(torch.ops.npu, "npu_prefetch"):
         pytest.skip("the real torch_npu has registered the operators already")
-    cann = cann or ("9.1.0" if chip == "950" else "9.0.0")
-    calls, kernels = [], {name: kernel for name, (kernel, _) in (NATIVE | OMNI).items()}
+    (chip, _, omni), without = chip.partition("+"), set(without)
+    if not omni:
+        without.add("omni_training_custom_ops")
+    if cann < "9.1":
+        without.add("cann_ops_transformer")
+    calls, kernels = [], {name: kernel for name, (kernel, _) in (NATIVE | OMNI | CANN).items()}
     kernels["npu_moe_init_routing_v2"] = functools.partial(mock_moe.init_routing_v2, old_cann=cann < "9")
     for name in ("npu_moe_finalize_routing", "npu_dynamic_quant", "npu_grouped_matmul"):
         kernels[name] = functools.partial(kernels[name], chip=chip)
@@ -116,10 +147,12 @@ def simulated(chip, *, cann=None, without=(), replaced=None, device_type="cpu"):
     operators = {"npu": {name: (wheel.schemas()[name], chips) for name, (_, chips) in NATIVE.items()}}
     if "omni_training_custom_ops" not in without:
         operators["custom"] = {name: (name + schema, OLDER) for name, (_, schema) in OMNI.items()}
+    if "cann_ops_transformer" not in without:
+        operators["cann_ops_transformer"] = {name: (name + schema, OLDER) for name, (_, schema) in CANN.items()}
     with ExitStack() as stack:
         for namespace, entries in operators.items():
             library = stack.enter_context(torch.library._scoped_library(namespace, "FRAGMENT"))
-            for name in entries.keys() - set(without):
+            for name in entries.keys() - without:
                 library.define(entries[name][0])
                 library.impl(name, functools.partial(run, name, entries[name][1]), "CPU")
         for name, module in _modules(chip, cann, runtime).items():
@@ -135,7 +168,7 @@ def simulated(chip, *, cann=None, without=(), replaced=None, device_type="cpu"):
 @contextmanager
 def fresh_process():
     """Within the block, nothing has been found, checked or warned of yet; afterwards, all is as before."""
-    caches = vendor._attempt, vendor.platform
+    caches = vendor._attempt, vendor.installed, vendor.platform, families.family, adamw.fused_adamw_works
     for cache in caches:
         cache.cache_clear()
     try:
@@ -151,7 +184,7 @@ def _modules(chip, cann, runtime):
         runtime.init()
         return SOC_VERSIONS[chip]
 
-    names = "torch_npu", "torch_npu.npu._backends", "torch_npu.npu.utils", "omni_training_custom_ops"
+    names = "torch_npu", "torch_npu.npu._backends", "torch_npu.npu.utils", *PACKAGES
     modules = {name: module_from_spec(ModuleSpec(name, None)) for name in names}
     modules["torch_npu"].npu = modules["torch_npu.npu"] = runtime
     modules["torch_npu.npu._backends"].get_soc_version = soc_version
@@ -166,7 +199,10 @@ LACKS = {"write_read"}
 def refuses(call, chip):
     sinkhorn = call.streams in (4, 6, 8) and call.iters <= 100
     streams = call.streams in (4, 6, 8) and call.dtype in HALF and call.dim % 64 == 0 and 512 <= call.dim <= 16384
-    narrow = chip == "950" or call.streams * call.dim < 2**16
+    read = sinkhorn and streams
+    if chip != "950":  # A standard installation has only CANN's operators.
+        streams = call.streams == 4 and call.dtype in HALF and call.dim % 128 == 0 and 0 < call.dim < 100000
+        sinkhorn, read = False, streams and call.iters == 20
     bins = call.bins
     # The routing and the matmuls each spend one of the vendor's experts on the rows that are nobody's.
     routable = bins is None or (
@@ -175,12 +211,15 @@ def refuses(call, chip):
     groups = call.experts < 1024 and max(call.dim, call.out_dim) < 2**16
     fits = {
         "sinkhorn": sinkhorn,
-        "read_streams": sinkhorn and streams and narrow and call.kind == "mhc",
+        "read_streams": read and call.kind == "mhc",
         "write_streams": streams,
         "dispatch": routable,
         "combine": call.top_k <= 512 and call.tokens * call.top_k < 2**24 - 1,
         "swiglu": not call.clamped,
         "grouped_mm": groups,
         "quantized_mm": groups,
+        "rms_norm": True,
+        "rotate_qk": call.heads < 1000 and call.dim < 896,
+        "varlen_attention": call.heads <= 256 and call.dim <= 768 and call.tokens <= 10**6,
     }[call.op]
     return not fits or call.dtype == torch.float64 or (call.quant == "fp8" and chip != "950")

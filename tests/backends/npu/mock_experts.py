@@ -73,8 +73,7 @@ def grouped_matmul(
         need(x.dtype in FLOAT, "the mock, like every chip for int8, has no quantised weight gradient")
         need(x.T.is_contiguous() and weight.is_contiguous(), "x must be a transposed view, and weight not")
         right = array("weight", weight, [x.dtype], left.shape[1], None)
-        unwritten = garbage((len(left), right.shape[1]))
-        return [tensor([left[:, span] @ right[span] if span.stop > span.start else unwritten for span in spans], dtype)]
+        return [tensor([left[:, span] @ right[span] for span in spans], dtype)]  # Every chip zeroes an empty group.
 
     need(x.is_contiguous() and (weight.is_contiguous() or weight.mT.is_contiguous()), "wrong layout")
     right = array("weight", weight, [x.dtype], len(spans), left.shape[1], None)

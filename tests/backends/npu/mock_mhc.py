@@ -119,19 +119,19 @@ def omni_pre_grad(x, *args, **keywords):
     return pre_backward(x, *args, **keywords)
 
 
-def _post_inputs(x, h_res, h_out, h_post):
-    streams, t, n, d = _streams(x)
+def _post_inputs(x, h_res, h_out, h_post, checked):
+    streams, t, n, d = checked(x)
     h_res, h_post = array("h_res", h_res, FP32, t, n, n), array("h_post", h_post, FP32, t, n)
     return streams, h_res, array("h_out", h_out, [x.dtype], t, d)[:, None, :], h_post[:, :, None]
 
 
-def post(x, h_res, h_out, h_post):
-    streams, h_res, h_out, h_post = _post_inputs(x, h_res, h_out, h_post)
+def post(x, h_res, h_out, h_post, checked=_streams):
+    streams, h_res, h_out, h_post = _post_inputs(x, h_res, h_out, h_post, checked)
     return tensor(h_res.swapaxes(1, 2) @ streams + h_post * h_out, x.dtype)
 
 
-def post_backward(grad_y, x, h_res, h_out, h_post):
-    streams, h_res, h_out, h_post = _post_inputs(x, h_res, h_out, h_post)
+def post_backward(grad_y, x, h_res, h_out, h_post, checked=_streams):
+    streams, h_res, h_out, h_post = _post_inputs(x, h_res, h_out, h_post, checked)
     grad = array("grad_y", grad_y, [x.dtype], *x.shape)
     return (
         tensor(h_res @ grad, x.dtype),
@@ -139,3 +139,79 @@ def post_backward(grad_y, x, h_res, h_out, h_post):
         tensor((h_post * grad).sum(1), x.dtype),
         tensor((h_out * grad).sum(2)),
     )
+
+
+# CANN's operators for A2 and A3, from their kernels' source.
+
+
+def _cann_streams(x, *leading):
+    values = array("x", x, HALF, *leading, None, None)
+    need(values.shape[-2] == 4, "n must be 4")
+    need(values.shape[-1] % 128 == 0 and values.shape[-1] < 100000, "D must be a multiple of 128 under 100000")
+    return values
+
+
+def _hf32(values):
+    """The matmul's operands, cut to 10 bits of mantissa, which is no more than the hardware keeps."""
+    return ((values.view(np.int32) + 2**12) & -(2**13)).view(np.float32)
+
+
+def cann_pre_sinkhorn(x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag):
+    streams = _cann_streams(x, None, None)
+    b, s, n, d = streams.shape
+    need(hc_mult == n and num_iters == 20, "hcMult must be n, and numIters 20")
+    phi, alpha = _parameters(phi, alpha, None, n, d)
+    v = streams.reshape(b, s, n * d)
+    inv_rms, before_norm = 1 / np.sqrt(np.mean(v * v, -1, keepdims=True) + np.float32(norm_eps)), v @ _hf32(phi).T
+    z = before_norm * inv_rms * alpha + array("bias", bias, FP32, len(phi))
+    h_pre = sigmoid(z[..., :n]) + np.float32(hc_eps)
+    h_res, norms, sums = _rounds(tensor(z[..., 2 * n :].reshape(b * s, n, n)), hc_eps, num_iters, False)
+    kept = h_pre, before_norm, inv_rms, sums.reshape(-1, b, s, n), norms.reshape(-1, b, s, n, n)
+    return (
+        tensor((h_pre[..., None] * streams).sum(2), x.dtype),
+        tensor(2 * sigmoid(z[..., n : 2 * n])),
+        h_res.view(b, s, n * n),
+        *(tensor(a if out_flag else []) for a in kept),
+    )
+
+
+def cann_pre_sinkhorn_backward(d_in, d_post, d_res, x, phi, alpha, bias, h_pre, before_norm, inv_rms, sums, norms, eps):
+    streams = _cann_streams(x, None, None)
+    b, s, n, d = streams.shape
+    phi, alpha = _parameters(phi, alpha, None, n, d)
+
+    def by_token(name, given, width, dtypes=FP32):
+        return array(name, given, dtypes, b, s, width).reshape(b * s, width)
+
+    streams, d_in = streams.reshape(b * s, n, d), by_token("gradHin", d_in, d, [x.dtype])
+    h_pre, inv_rms = by_token("hPre", h_pre, n), by_token("invRms", inv_rms, 1)
+    normed, v = by_token("hcBeforeNorm", before_norm, len(phi)) * inv_rms, streams.reshape(b * s, n * d)
+    gate = h_pre - np.float32(eps)
+    post = sigmoid(normed * alpha + array("bias", bias, FP32, len(phi)))[:, n : 2 * n]
+    norms = array("normOut", norms, FP32, 40, b, s, n, n).reshape(40, -1, n, n)
+    sums = array("sumOut", sums, FP32, 40, b, s, n).reshape(40, -1, n)
+    dz = np.hstack(
+        [
+            np.einsum("tid,td->ti", streams, d_in) * gate * (1 - gate),
+            by_token("gradHPost", d_post, n) * 2 * post * (1 - post),
+            _undo_rounds(by_token("gradHRes", d_res, n * n).reshape(-1, n, n), norms, sums).flatten(1).numpy(),
+        ]
+    )
+    d_product = dz * alpha * inv_rms
+    dv = _hf32(d_product) @ _hf32(phi) - (d_product * normed).sum(1, keepdims=True) * inv_rms * v / (n * d)
+    dx = dv.reshape(streams.shape) + h_pre[:, :, None] * d_in[:, None]
+    d_alpha = np.add.reduceat((dz * normed).sum(0), [0, n, 2 * n])
+    return tensor(dx.reshape(x.shape), x.dtype), tensor(_hf32(d_product).T @ v), tensor(d_alpha), tensor(dz.sum(0))
+
+
+def _cann_write(x):
+    values = _cann_streams(x, None)
+    return values, *values.shape
+
+
+def cann_post(*inputs):
+    return post(*inputs, checked=_cann_write)
+
+
+def cann_post_backward(*inputs):
+    return post_backward(*inputs, checked=_cann_write)

@@ -141,12 +141,16 @@ def init_routing_v2(
 
 
 def _unpermute_inputs(permuted_tokens, sorted_indices, probs):
+    """The rows, and one of zeros for the slots whose index lies past them: the kernels skip those."""
     weights = array("probs", probs, (*FP32, permuted_tokens.dtype), None, None)
     need(weights.shape[1] <= 512 and weights.size < 2**24 - 1, "too many slots")
     index = array("sorted_indices", sorted_indices, INT32, weights.size)
-    need(np.array_equal(np.sort(index), np.arange(len(index))), "sorted_indices must be a permutation")
-    rows = array("permuted_tokens", permuted_tokens, FLOAT, len(index), None)
-    return rows, index.reshape(weights.shape), weights[:, :, None]
+    rows = array("permuted_tokens", permuted_tokens, FLOAT, None, None)
+    need(len(rows) <= len(index), "there must be no more rows than slots")
+    kept = index[index < len(rows)]
+    need(index.min() >= 0 and len(set(kept)) == len(kept), "sorted_indices must name each row at most once, from 0")
+    index = np.minimum(index, len(rows)).reshape(weights.shape)
+    return np.vstack([rows, np.zeros_like(rows[:1])]), index, weights[:, :, None]
 
 
 def token_unpermute(permuted_tokens, sorted_indices, probs=None):
@@ -159,7 +163,7 @@ def token_unpermute_grad(permuted_tokens, grad_unpermuted_tokens, sorted_indices
     grad = array("grad", grad_unpermuted_tokens, [permuted_tokens.dtype], len(index), rows.shape[1])[:, None]
     d_rows = garbage(rows.shape)
     d_rows[index] = grad * weights
-    return tensor(d_rows, permuted_tokens.dtype), tensor((rows[index] * grad).sum(2), probs.dtype)
+    return tensor(d_rows[:-1], permuted_tokens.dtype), tensor((rows[index] * grad).sum(2), probs.dtype)
 
 
 def finalize_routing(expanded_rows, skip1, skip2, bias, scales, src_to_dst_row, expert_ids, drop_pad_mode=0, *, chip):

@@ -8,7 +8,7 @@ import traceback
 from pathlib import Path
 
 import torch
-import torch_npu  # noqa: F401
+import torch_npu
 
 import mhc
 from mhc.models import Transformer, generate
@@ -27,6 +27,7 @@ JOBS = [
     {"trainer__precision": "32-true", "optim": "muon", "checkpoint_blocks": True, "data__mask_documents": True},
     {"trainer__precision": "bf16-true", "checkpoint__sharded": True, "checkpoint__background": True},
     {"trainer__precision": "16-mixed", "model__expert_quant": "int8"},
+    {"trainer__precision": "16-mixed", "optim": "muon"},
 ]
 
 
@@ -53,9 +54,11 @@ def job_resumes(run, changes):
     documents = run.parent / "documents.jsonl"
     documents.write_text("".join(json.dumps({"text": line}) + "\n" for line in jobs.TEXT.splitlines()))
     changes = changes | {"data__path": documents}
+    torch_npu.calls.clear()
     for steps in (1, 2):
         jobs.job(run, trainer__accelerator="npu", trainer__max_steps=steps, model__layers=1, resume="auto", **changes)
     assert jobs.saved_step(run) == 2
+    assert any(name == "_fused_adamw_" and len(args[0]) > 1 for name, args, *_ in torch_npu.calls)
 
 
 def main(folder):

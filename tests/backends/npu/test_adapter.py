@@ -1,6 +1,7 @@
 """What the contract suite cannot see: which operators run, how they are called, and when each op falls back."""
 
 import ast
+import importlib
 import math
 import types
 import warnings
@@ -25,23 +26,25 @@ from tests.training.jobs import composed
 
 pytestmark = pytest.mark.filterwarnings("error:mhc")
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
-OPS = [op for op in interface.OPS if op not in host.LACKS]
+DENSE = ("rms_norm", "rotate_qk", "varlen_attention")
+OPS = [op for op in interface.OPS if op not in host.LACKS] + list(DENSE)
 ALL_FUSED = dict.fromkeys(OPS, "npu")
-PRESET = {op: "npu" for op in OPS if op not in ("sinkhorn", "quantized_mm")}  # A fused read includes Sinkhorn.
+PRESET = {op: "npu" for op in OPS if op not in ("sinkhorn", "quantized_mm", *DENSE)}  # A fused read includes Sinkhorn.
 CONNECTION = ("sinkhorn", "read_streams", "write_streams")
 MATMULS = ("grouped_mm", "quantized_mm")
 
 
-def call(op, **changes):
+def call(op, head_dim=16, **changes):
     """A call within every limit."""
     dtype = torch.float32 if op == "sinkhorn" else BF16
     bins = Bins(8, 0, 8) if op == "dispatch" else None
     quant = "int8" if op == "quantized_mm" else "none"
-    return Call(op, CPU, dtype, 9, 512, 4, top_k=2, quant=quant, bins=bins, experts=4, out_dim=32)._replace(**changes)
+    usual = Call(op, CPU, dtype, 9, 512, 4, top_k=2, quant=quant, bins=bins, experts=4, out_dim=32, heads=4, kv_heads=2)
+    return usual._replace(**changes | ({"dim": head_dim} if op in DENSE else {}))
 
 
-def chosen(**changes):
-    return {op: mhc.backends.choose("auto", call(op, **changes)).__name__.rpartition(".")[2] for op in OPS}
+def chosen(ops=OPS, **changes):
+    return {op: mhc.backends.choose("auto", call(op, **changes)).__name__.rpartition(".")[2] for op in ops}
 
 
 def used():
@@ -65,7 +68,7 @@ def preset_model(**changes):
     return Transformer(**keywords | {"vocab_size": 11, "layers": 1, "hidden_dim": 8} | changes)
 
 
-@pytest.mark.parametrize("chip", ["950", "a2", "a3"])
+@pytest.mark.parametrize("chip", ["950", "a2", "a3", "a3+omni"])
 def test_the_preset_runs_every_op_on_the_vendors_operators(chip):
     model, ids = preset_model(), torch.randint(11, (1, 4))
     with host.simulated(chip) as calls:
@@ -73,20 +76,29 @@ def test_the_preset_runs_every_op_on_the_vendors_operators(chip):
         calls.clear()  # Those of the self-checks prove nothing.
         step(model, ids)
     assert used() == PRESET
-    own = {name for name in host.NATIVE if "mhc" in name} | {"npu_moe_finalize_routing"}
+    own = {"950": {name for name in host.NATIVE if "mhc" in name}, "a3+omni": host.OMNI}.get(chip, host.CANN)
     shared = {"npu_moe_init_routing_quant", "npu_moe_init_routing_v2", "npu_grouped_matmul"}
-    shared |= {"npu_swiglu", "npu_swiglu_backward"}
-    assert names(calls) == shared | (own if chip == "950" else {*host.OMNI, "npu_moe_token_unpermute"})
+    shared |= {
+        "npu_swiglu",
+        "npu_swiglu_backward",
+        "npu_moe_finalize_routing" if chip == "950" else "npu_moe_token_unpermute",
+    }
+    assert names(calls) - {
+        name for name in host.NATIVE if host.NATIVE[name][0].__module__.endswith("dense")
+    } == shared | set(own)
 
 
-def test_the_presets_micro_batch_is_within_the_limits():
+@pytest.mark.parametrize("chip", ["950", "a2"])
+def test_the_presets_micro_batch_is_within_the_limits(chip):
     config = composed("experiment=npu", "data.path=unused")
     tokens, model = config["data"]["micro_batch_size"] * config["data"]["seq_len"], config["model"]
-    with host.simulated("950"):
-        assert chosen(tokens=tokens, dim=model["dim"], streams=model["streams"], top_k=model["top_k"]) == ALL_FUSED
+    sizes = {name: model[name] for name in ("dim", "streams", "top_k", "heads")}
+    sizes |= {"tokens": tokens, "iters": model["sinkhorn_iters"], "head_dim": model["dim"] // model["heads"]}
+    with host.simulated(chip):
+        assert set(chosen([*PRESET, *DENSE], **sizes).values()) == {"npu"}
 
 
-@pytest.mark.parametrize(("chip", "sinkhorn"), [("950", "npu_mhc_sinkhorn"), ("a2", "npu_sinkhorn")])
+@pytest.mark.parametrize(("chip", "sinkhorn"), [("950", "npu_mhc_sinkhorn"), ("a2+omni", "npu_sinkhorn")])
 def test_fp32_streams_stay_fp32_and_still_get_the_vendors_sinkhorn(chip, sinkhorn):
     with host.simulated(chip):
         step(preset_model(stream_dtype="float32", dim=512), torch.randint(11, (1, 4)))
@@ -109,15 +121,23 @@ def test_fp32_streams_stay_fp32_and_still_get_the_vendors_sinkhorn(chip, sinkhor
         ({"dim": 448}, CONNECTION[1:]),
         ({"dim": 544}, CONNECTION[1:]),
         ({"dim": 16320}, ()),
-        ({"dim": 16384}, ("read_streams",)),
+        ({"dim": 256}, ()),
+        ({"dim": 16384}, ()),
+        ({"dim": 16384, "iters": 19}, ("read_streams",)),
+        ({"dim": 256, "iters": 19}, ("read_streams",)),
         ({"dim": 8192, "streams": 8}, ("read_streams",)),
         ({"dim": 16448}, CONNECTION[1:]),
-        ({"dim": 65536}, (*CONNECTION[1:], *MATMULS)),
+        ({"dim": 100096}, (*CONNECTION[1:], *MATMULS)),
         ({"tokens": 65537}, ()),
         ({"streams": 5}, CONNECTION),
         ({"iters": 101}, CONNECTION[:2]),
         ({"kind": "lite"}, ("read_streams",)),
         ({"dtype": torch.float64}, tuple(OPS)),
+        ({"heads": 258}, ("varlen_attention",)),
+        ({"heads": 1000}, DENSE[1:]),
+        ({"head_dim": 770}, ("varlen_attention",)),
+        ({"head_dim": 896}, DENSE[1:]),
+        ({"tokens": 10**6 + 1}, ("varlen_attention",)),
         ({"top_k": 513}, ("combine",)),
         ({"clamped": True}, ("swiglu",)),
         ({"experts": 1024}, MATMULS),
@@ -127,7 +147,7 @@ def test_fp32_streams_stay_fp32_and_still_get_the_vendors_sinkhorn(chip, sinkhor
     ids=str,
 )
 def test_each_op_falls_back_alone_and_quietly_outside_its_limits(changes, outside):
-    with host.simulated("a2"):
+    with host.simulated("a2+omni"):
         assert chosen(**changes) == ALL_FUSED | dict.fromkeys(outside, "portable")
 
 
@@ -143,7 +163,7 @@ def test_fp8_is_an_error_where_even_the_portable_path_could_not_cast_to_it(reque
         ops.dispatch(torch.ones(2, 8), torch.zeros(2, 1).int(), 1, quant="fp8", capacity=capacity)
 
 
-@pytest.mark.parametrize("chip", ["950", "a2"])
+@pytest.mark.parametrize("chip", ["950", "a2+omni"])
 def test_sinkhorn_of_more_tokens_than_one_call_takes(chip):
     logits = torch.randn(65537, 4, 4)
     with host.simulated(chip), mhc.use_backend("npu"):
@@ -151,7 +171,7 @@ def test_sinkhorn_of_more_tokens_than_one_call_takes(chip):
     assert_near(got, forward_backward(lambda x: reference.sinkhorn(x, 1), logits.double()), 1e-4)
 
 
-@pytest.mark.parametrize("chip", ["950", "a2"])
+@pytest.mark.parametrize("chip", ["950", "a2", "a2+omni"])
 def test_a_connection_of_more_tokens_than_one_call_takes(chip, monkeypatch):
     assert streams.MOST_TOKENS == mock_mhc.MOST_TOKENS
     for module in (streams, mock_mhc):  # At the real limit the streams would take gigabytes.
@@ -173,11 +193,12 @@ def test_the_950_combines_half_precision_rows_as_they_are_and_has_a_fused_gradie
 @pytest.mark.parametrize(
     ("machine", "changes", "lost", "why"),
     [
-        ({"chip": "a2", "without": ["omni_training_custom_ops"]}, {}, CONNECTION, "omni_training_custom_ops is not"),
+        ({"chip": "a3", "cann": "9.0.0"}, {}, CONNECTION[::-1], "cann_ops_transformer is not installed"),
+        ({"chip": "a2+omni", "without": ["npu_sinkhorn_grad"]}, {}, ["sinkhorn"], "has no npu_sinkhorn_grad"),
         ({"chip": "950", "cann": "8.5.0"}, {}, CONNECTION, "needs CANN 9.0"),
         ({"chip": "950", "without": ["npu_mhc_pre_backward"]}, {}, ["read_streams"], "has no npu_mhc_pre_backward"),
-        ({"chip": "a3", "without": ["npu_moe_token_unpermute_grad"]}, {}, ["combine"], "upgrade it"),
-        ({"chip": "a2", "cann": "8.3.RC1"}, {"bins": Bins(8, 0, 8, 3)}, ["dispatch"], "capacity for unquantised"),
+        ({"chip": "a3+omni", "without": ["npu_moe_token_unpermute_grad"]}, {}, ["combine"], "upgrade it"),
+        ({"chip": "a2+omni", "cann": "8.3.RC1"}, {"bins": Bins(8, 0, 8, 3)}, ["dispatch"], "capacity for unquantised"),
         ({"chip": "310p"}, {}, OPS, "SoC version 200"),
         ({"chip": "a2", "without": ["torch_npu"]}, {}, OPS, "torch_npu is not installed"),
     ],
@@ -190,6 +211,48 @@ def test_what_a_machine_lacks_costs_only_the_ops_that_need_it(machine, changes, 
         assert len(caught) == 1
         with pytest.raises(UnavailableError, match=why):
             mhc.backends.choose("npu", call(next(iter(lost)), **changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "outside"),
+    [({}, ()), ({"iters": 19}, ("read_streams",)), ({"streams": 6}, CONNECTION), ({"dim": 576}, CONNECTION)],
+    ids=str,
+)
+def test_a_standard_a2_lacks_nothing_and_so_falls_back_quietly(changes, outside):
+    with host.simulated("a2"):
+        assert chosen(**changes) == ALL_FUSED | dict.fromkeys(["sinkhorn", *outside], "portable")
+
+
+def test_a_gradient_that_cann_registers_only_with_its_own_module_is_found(monkeypatch):
+    kernel, schema = host.CANN["mhc_post_backward"]
+    with (
+        host.simulated("a2", without=["mhc_post_backward"]),
+        torch.library._scoped_library("cann_ops_transformer", "FRAGMENT") as library,
+    ):
+
+        def import_module(name, real=importlib.import_module):
+            if name != "cann_ops_transformer.ops.mhc_post_backward":
+                return real(name)
+            library.impl(library.define("mhc_post_backward" + schema), kernel, "CPU")
+
+        monkeypatch.setattr(importlib, "import_module", import_module)
+        assert chosen(CONNECTION[1:]) == dict.fromkeys(CONNECTION[1:], "npu")
+
+
+@pytest.mark.parametrize(("streams", "dim"), [(4, 512), (6, 576)])
+def test_omnis_operators_match_the_formula(streams, dim):
+    inputs = torch.randn(5, streams, dim).half(), *reference.parameters(streams, dim)
+    with host.simulated("a2+omni") as calls, mhc.use_backend("npu"):
+        got = forward_backward(connection, *inputs)
+    assert names(calls) == set(host.OMNI)
+    assert_near(got, forward_backward(connection_formula, *(x.double() for x in inputs)), 4e-3)
+
+
+def test_an_a2_combines_the_rows_as_they_are_and_never_reads_one_that_is_nobodys():
+    rows, dest = torch.tensor([[1.0], [math.nan], [2], [4]]), torch.tensor([2, -1, 0, 3])
+    with host.simulated("a2") as calls, mhc.use_backend("npu"):
+        assert ops.combine(rows, dest, torch.ones(2, 2)).tolist() == [[2], [5]]
+    assert [args[0].data_ptr() for _, args, *_ in calls] == [rows.data_ptr()]
 
 
 def test_naming_the_back_end_for_cpu_tensors_is_an_error():
@@ -205,6 +268,12 @@ def transposed_gradient(*inputs, **options):
     return mock_mhc.pre_backward(*inputs[:5], inputs[5].mT, *inputs[6:], **options)
 
 
+def halved_projection(*inputs):
+    results = list(mock_mhc.cann_pre_sinkhorn(*inputs))
+    results[4] = results[4] / 2
+    return tuple(results)
+
+
 def crashing(*inputs):
     raise RuntimeError("aclnnMhcPost is not in libopapi.so")
 
@@ -213,7 +282,15 @@ def crashing(*inputs):
     ("chip", "operator", "kernel", "op", "why"),
     [
         ("950", "npu_mhc_post", transposed_post, "write_streams", "differs"),
-        ("a2", "npu_ai_infra_manifold_constrained_hyper_connection_post", transposed_post, "write_streams", "differs"),
+        (
+            "a2+omni",
+            "npu_ai_infra_manifold_constrained_hyper_connection_post",
+            transposed_post,
+            "write_streams",
+            "differs",
+        ),
+        ("a2", "mhc_post", transposed_post, "write_streams", "differs"),
+        ("a2", "mhc_pre_sinkhorn", halved_projection, "read_streams", "differs"),
         ("950", "npu_mhc_pre_backward", transposed_gradient, "read_streams", "differs"),
         ("950", "npu_mhc_post", crashing, "write_streams", "libopapi"),
     ],
@@ -274,7 +351,10 @@ VARIANTS = [call(op) for op in OPS] + [
     for quant in ("none", "int8", "int8-static")
     for bins in (Bins(8, 1, 7), Bins(8, 0, 8, 5))
 ]
-VARIANTS = {"a2": VARIANTS, "950": [*VARIANTS, call("dispatch", quant="fp8")]}
+VARIANTS = {
+    "a2": [variant for variant in VARIANTS if variant.op != "sinkhorn"],
+    "950": [*VARIANTS, call("dispatch", quant="fp8"), call("rotate_qk", norm_dtype=torch.float32)],
+}
 
 
 class Recorder(TorchDispatchMode):
@@ -293,7 +373,8 @@ class Recorder(TorchDispatchMode):
 
 @pytest.mark.parametrize("chip", ["950", "a2"])
 def test_the_adapter_has_no_host_sync(chip):
-    trials = [selfcheck.trial(variant) for variant in VARIANTS[chip]]
+    """Attention reads its segments' ends, but those are on the host already."""
+    trials = [selfcheck.trial(variant) for variant in VARIANTS[chip] if variant.op != "varlen_attention"]
     with host.simulated(chip), Recorder() as recorder, mock.patch.object(torch.Tensor, "tolist", None):
         for trial in trials:
             trial(npu)
@@ -307,6 +388,7 @@ def shape_functions():
     found, scope = {}, {"torch": torch, "math": math, "m": None, "m_aten": None, "ops_error": lambda code: ""}
     scope["impl"] = lambda library, name: lambda function: found.setdefault(name, function)
     scope |= {name: mock.MagicMock() for name in ("torch_npu", "ErrCode")}
+    scope["_npu_fusion_attention_warning_printed"] = True
     source = ast.parse(wheel.read(wheel.SHAPE_FUNCTIONS))
     source.body = [
         node
@@ -329,6 +411,7 @@ def test_the_vendors_shape_functions_accept_our_calls_and_agree_with_the_mocks(s
         args, keywords = tree_map_only(torch.Tensor, lambda t: t.to("meta"), (args, keywords))
         wanted = shape_functions[name](*args, **keywords)
         for got, want in zip(tree_leaves(results), tree_leaves(wanted), strict=True):
-            assert got is want is None or (got.shape, got.dtype) == (want.shape, want.dtype), name
+            if isinstance(got, torch.Tensor) or isinstance(want, torch.Tensor):
+                assert (got.shape, got.dtype) == (want.shape, want.dtype), name
     unchecked = host.NATIVE.keys() - names(recorded)
     assert unchecked == {"npu_moe_init_routing_quant", *(f"npu_mhc_{p}_backward" for p in ("pre", "post", "sinkhorn"))}

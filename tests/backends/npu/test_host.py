@@ -35,6 +35,20 @@ def finalize(rows):
     return torch.ops.npu.npu_moe_finalize_routing(rows, None, None, None, torch.ones(3, 1), IDS[:, 0], None, 2)
 
 
+def cann_read(*shape, iters=20):
+    x = torch.ones(shape, dtype=torch.bfloat16)
+    return torch.ops.cann_ops_transformer.mhc_pre_sinkhorn(x, X, X, X, shape[-2], iters, 1e-6, 1e-6, True)
+
+
+def rotated(*shape):
+    return torch.ops.npu.npu_rotary_mul(torch.ones(shape), *torch.ones(2, 1, shape[1], 1, shape[3]))
+
+
+def attended(ends, **options):
+    q = torch.ones(ends[-1], 1, 2)
+    return torch.ops.npu.npu_fusion_attention(q, q, q, 1, "TND", actual_seq_qlen=ends, actual_seq_kvlen=ends, **options)
+
+
 def wide_read():
     x = torch.ones(1, 4, 16384, dtype=torch.bfloat16)
     return torch.ops.custom.npu_manifold_constrained_hyper_connection_pre(x, X, X, X)
@@ -52,9 +66,20 @@ def wide_read():
         ("a2", lambda: torch.ops.npu.npu_moe_init_routing_quant(X, IDS.long()), "expert_idx must be one of"),
         ("a2", lambda: torch.ops.npu.npu_moe_init_routing_quant(X, IDS - 1), "ids must be"),
         ("a2", lambda: torch.ops.npu.npu_moe_init_routing_v2(X, IDS, expert_num=2), "active_expert_range"),
-        ("a2", lambda: torch.ops.npu.npu_moe_token_unpermute(X, IDS[:, 0], torch.ones(3, 1)), "permutation"),
+        ("a2", lambda: torch.ops.npu.npu_moe_token_unpermute(X, IDS[:, 0], torch.ones(3, 1)), "each row at most once"),
         ("950", lambda: torch.ops.npu.npu_mhc_sinkhorn(torch.ones(65537, 4, 4), out_flag=1), "at most 65536"),
-        ("a2", wide_read, "at most 65535"),
+        ("a2+omni", wide_read, "at most 65535"),
+        ("a2", lambda: cann_read(2, 4, 128), "x must have shape"),
+        ("a2", lambda: cann_read(1, 2, 6, 128), "n must be 4"),
+        ("a2", lambda: cann_read(1, 2, 4, 192), "multiple of 128"),
+        ("a2", lambda: cann_read(1, 2, 4, 128, iters=19), "numIters 20"),
+        ("950", lambda: cann_read(1, 2, 4, 128), "has no kernel"),
+        ("a2", lambda: torch.ops.npu.npu_rms_norm(X, X[0].half()), "gamma must be one of"),
+        ("a2", lambda: rotated(1000, 1, 1, 2), "under 1000"),
+        ("a2", lambda: rotated(1, 1, 1, 896), "under 896"),
+        ("a2", lambda: attended([0, 2]), "no leading 0"),
+        ("a2", lambda: attended(list(range(1, 1026))), "at most 1024 segments"),
+        ("a2", lambda: attended([2], atten_mask=torch.ones(2, 2).bool().triu(1), sparse_mode=2), "2048, 2048"),
         ("a2", lambda: finalize(X.bfloat16()), "scales must be one of"),
         ("a2", lambda: quantised(torch.float8_e4m3fn, torch.bfloat16), "x must be one of"),
         ("a2", lambda: quantised(torch.int8, torch.bfloat16), "makes no torch.bfloat16"),
@@ -82,13 +107,15 @@ def test_the_device_refuses_what_an_a2_would(tmp_path):
         "fp64": "no fp64",
         "cast to fp8": "cannot cast",
         "cast from fp8": "cannot cast",
-        "sort integers": "auxiliary CPU",
+        "leave a loss scale to fused AdamW": "would ignore grad_scale",
         "an op without a kernel": "no kernel",
         "reduce a host tensor": "device type cpu",
         "send a host tensor": mixed,
         "reduce a strided tensor": "contiguous",
         "reduce uint32": "cannot reduce",
     }
+    slow = ["sort integers"]
+    refused |= dict.fromkeys(slow, "auxiliary CPU")
     outcomes = json.loads(device.run(tmp_path, "a2", "-m", "tests.backends.npu.refusals"))
     assert {name for name, error in outcomes.items() if error} == refused.keys(), outcomes
     for name, why in refused.items():
@@ -131,4 +158,4 @@ def test_a_wheel_that_cannot_be_fetched_fails_the_tests(tmp_path, monkeypatch):
     monkeypatch.setattr(subprocess, "run", lambda command, **_: subprocess.CompletedProcess(command, 1, "", "no route"))
     with pytest.raises(pytest.fail.Exception, match=r"(?s)Ascend tests did not run.*no route"):
         wheel.read(wheel.SCHEMAS)
-    assert not wheel.CACHE.exists()
+    assert not any(wheel.CACHE.iterdir())

@@ -1,6 +1,7 @@
 """Training under Lightning, on the mock device of `device`."""
 
 import json
+import os
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,15 +24,17 @@ from tests.backends.npu.runtime import Runtime
 from tests.training import jobs
 
 FUSED = dict.fromkeys(["read_streams", "write_streams", "dispatch", "grouped_mm", "swiglu", "combine"], "npu")
+FUSED |= dict.fromkeys(["rms_norm", "rotate_qk", "varlen_attention"], "npu") | {"cross_entropy": "portable"}
 FP8 = ["model.quant=fp8", "model.expert_quant=fp8"]
 TEXT = Path(__file__).parents[3] / "docs" / "ascend.md"
 # The preset, made small. What the operators' limits bear on stays within them.
-SMALL = {"model.dim": 512, "model.layers": 1, "model.hidden_dim": 16, "model.num_experts": 8, "model.sinkhorn_iters": 4}
+SMALL = {"model.dim": 512, "model.layers": 1, "model.hidden_dim": 16, "model.num_experts": 8}
 SMALL |= {"data.path": TEXT, "data.seq_len": 8, "data.batch_size": 4, "data.micro_batch_size": 2}
-SMALL |= {"data.val_fraction": 0.005, "optim.warmup_steps": 1, "optim.total_steps": 3, "sample.tokens": 3}
+SMALL |= {"data.val_fraction": 0.008, "optim.warmup_steps": 1, "optim.total_steps": 3, "sample.tokens": 3}
 SMALL |= {"trainer.max_steps": 3, "trainer.val_check_interval": 1, "trainer.log_every_n_steps": 1}
 
-# Runs `mhc` once for each command line. Then it prints the devices chosen, and the dtypes that the operators got.
+# Runs `mhc` once for each command line. Then it prints the devices chosen, the dtypes of the experts' matmuls,
+# each attention's number of segments, and the sizes of the weights that fused AdamW stepped.
 COMMANDS = """
 import json, sys
 from mhc.cli import main
@@ -40,7 +43,9 @@ for arguments in json.loads(sys.argv[1]):
     assert main(arguments) == 0
 import torch_npu
 dtypes = {str(args[0][0].dtype) for name, args, *_ in torch_npu.calls if name == "npu_grouped_matmul"}
-print(json.dumps([sorted(set(torch_npu.npu.chosen)), sorted(dtypes)]))
+segments = [len(args[14]) for name, args, *_ in torch_npu.calls if name == "npu_fusion_attention"]
+stepped = [weight.numel() for name, args, *_ in torch_npu.calls if name == "_fused_adamw_" for weight in args[0]]
+print(json.dumps([sorted(set(torch_npu.npu.chosen)), sorted(dtypes), segments, stepped]))
 """
 
 
@@ -75,11 +80,25 @@ def test_the_preset_starts_trains_validates_saves_resumes_and_samples(tmp_path, 
     printed = mhc_on(chip, tmp_path, start, resume, TASK_QUEUE_ENABLE="2")
     assert printed.count("1 x npu in bf16-mixed") == printed.count("Sample:") == 2
     assert "Resuming after step 2" in printed
-    assert json.loads(printed.splitlines()[-1]) == [
-        [0],
-        ["torch.bfloat16", *(["torch.float8_e4m3fn"] if changes else [])],
-    ]
+    devices, dtypes, _, stepped = json.loads(printed.splitlines()[-1])
+    assert (devices, dtypes) == ([0], ["torch.bfloat16", *(["torch.float8_e4m3fn"] if changes else [])])
+    assert stepped.count(8 * 512 * 16) == 3  # the experts' second matrices
     assert (jobs.saved_step(run), jobs.summary(run)["backends"]) == (3, fused(changes))
+    assert_trains_as_the_cpu_does(run, *changes)
+
+
+@host.needs_the_mock
+@pytest.mark.parametrize("chip", ["a2", pytest.param("950", marks=pytest.mark.slow)])
+def test_documents_take_one_attention_call_a_layer_and_nothing_takes_the_auxiliary_cpu(tmp_path, chip):
+    """The device refuses what would. Each row of 8 tokens holds two documents or more."""
+    run, corpus = tmp_path / "run", tmp_path / "corpus.jsonl"
+    corpus.write_text("".join(json.dumps({"text": word[:3]}) + "\n" for word in TEXT.read_text().split()))
+    changes = [f"data.path={corpus}", "data.mask_documents=true", "data.val_fraction=0.01", "sample.tokens=0"]
+    changes += ["model.kv_heads=2", "model.qk_norm=true"]
+    _, _, segments, _ = json.loads(mhc_on(chip, tmp_path, command(run, *changes)).splitlines()[-1])
+    assert len([count for count in segments if count >= 4]) >= 6  # two rows in each of 6 micro-batches
+    assert len(segments) < 16  # with the check and validation
+    assert jobs.summary(run)["backends"] == FUSED
     assert_trains_as_the_cpu_does(run, *changes)
 
 
@@ -219,6 +238,14 @@ def test_lightnings_own_choice_of_the_cpu_is_refused():
     trainer = Trainer(accelerator=npu.NPUAccelerator(), devices=1, logger=False, enable_checkpointing=False)
     with pytest.raises(MisconfigurationException, match="the NPU accelerator was given the device cpu"):
         trainer.strategy.setup_environment()
+
+
+@pytest.mark.parametrize(("given", "used"), [({}, "1800"), ({"HCCL_CONNECT_TIMEOUT": "300"}, "300")])
+def test_hccl_waits_half_an_hour_for_a_rank_unless_the_user_says_otherwise(monkeypatch, given, used):
+    monkeypatch.setattr(npu, "_npu", mock.Mock())
+    with mock.patch.dict(os.environ, given, clear=True):
+        npu.NPUAccelerator().setup_device(SimpleNamespace(type="npu"))
+        assert os.environ["HCCL_CONNECT_TIMEOUT"] == used
 
 
 def test_a_loss_scale_saved_on_another_device_loads():
