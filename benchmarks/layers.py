@@ -113,6 +113,21 @@ def dispatch(bench: Bench) -> Iterator[Figure]:
     yield Figure("int8 dispatch, top 8 of 32", bench.time(arms), moved_bytes=x.nbytes + 8 * x.numel())
 
 
+def router(bench: Bench) -> Iterator[Figure]:
+    for dim, experts, top_k in [(512, 64, 8), (256, 8, 2)]:
+        ours, x = bench.moe(dim, experts, top_k).router, bench.randn(1, bench.tokens, dim).requires_grad_()
+
+        def fused(ours: mhc.nn.Router = ours, x: Tensor = x) -> None:
+            (ours(x).weights.square().sum() + mhc.aux_loss(ours)).backward()
+
+        def plain(ours: mhc.nn.Router = ours, x: Tensor = x) -> None:
+            ids, weights, scores = mhc.reference.route(x[0].float(), ours.weight.float(), ours.bias, ours.top_k)
+            (weights.square().sum() + mhc.reference.balance_loss(scores, ids)).backward()
+
+        arms = {"ours": fused, "portable": portably(fused), "eager PyTorch": plain}
+        yield Figure(f"router, top {top_k} of {experts}", bench.time(arms))
+
+
 def matmuls_alone(moe: mhc.MoE, x: Tensor) -> tuple[Work, int]:
     """The six matmuls of each expert on this input's routing, into memory that is ready; and their FLOPs."""
     counts = moe.router(x).expert_idx.flatten().bincount(minlength=moe.router.num_experts).tolist()

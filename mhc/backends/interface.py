@@ -34,17 +34,20 @@ OPS = {
     "grouped_mm": ("grouped_mm", "grouped_mm_weight"),
     "quantized_mm": ("quantize_rows", "quantize_weight", "quantized_mm"),
 }
-# The reference model's other layers. A back end has kernels for those that torch does not fuse on its device.
+# The router, and the model's other layers. A back end has kernels for those that torch does not fuse on its device.
 MODEL_OPS = {
     "rms_norm": ("rms_norm", "rms_norm_backward"),
     "attention": ("attention", "attention_backward"),
     "matmul": ("matmul",),
-    "top_k": ("top_k",),
+    "route": ("route", "route_backward"),
+    "wide_matmul": ("wide_matmul",),
     "cross_entropy": ("cross_entropy",),
     "rotate_qk": ("rotate_qk", "rotate_qk_backward"),
     "varlen_attention": ("varlen_attention", "varlen_attention_backward"),
 }
 KINDS = ("mhc", "hc", "identity", "lite")
+SCORE_KINDS = ("softmax", "sigmoid", "sqrt-softplus", "identity")  # The last takes a user's scores as its logits.
+OWN_CHOICE = -2  # among the ids that a router is given: it fills this slot as usual
 HALF = (torch.float16, torch.bfloat16)
 CODE_DTYPES = {"int8": torch.int8, "int8-static": torch.int8, "fp8": torch.float8_e4m3fn}
 LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
@@ -81,6 +84,7 @@ class Call(NamedTuple):
     heads: int = 0  # of rotate_qk and varlen_attention
     kv_heads: int = 0
     norm_dtype: torch.dtype | None = None  # of rotate_qk's weights, if it has QK norm
+    gating: "Gating | None" = None  # of route, whose `dim` is the number of experts
 
 
 class Mixing(NamedTuple):
@@ -90,6 +94,20 @@ class Mixing(NamedTuple):
     iters: int = 20
     eps: float = 1e-6
     norm_eps: float = 1e-6
+
+
+class Gating(NamedTuple):
+    """How a router turns its logits into choices, weights and a loss."""
+
+    top_k: int
+    score: str = "softmax"
+    groups: int = 1
+    keep: int = 1
+    renormalize: bool = True
+    constant_total: bool = False  # The sum that renormalises counts as a constant in backward.
+    scale: float = 1.0
+    balance: float = 0.0  # the weight of the balance loss
+    z: float = 0.0  # and that of the z loss
 
 
 class Bins(NamedTuple):

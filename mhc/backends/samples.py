@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mhc.backends.interface import Bins, Call, Mixing, part_sizes
+from mhc.backends.interface import OWN_CHOICE, Bins, Call, Gating, Mixing, part_sizes
 
 Trial = Callable[[ModuleType], Sequence[Tensor | None]]
 
@@ -306,10 +306,41 @@ def _matmul(call: Call, draw: Inputs) -> Trial:
     ]
 
 
-@sample("top_k")
-def _top_k(call: Call, draw: Inputs) -> Trial:
-    scores = draw.data(call.tokens, call.dim).round()  # with ties
-    return lambda b: [b.top_k(scores, call.top_k).int()]
+@sample(
+    "route",
+    {"dtype": torch.float32, "dim": 128, "top_k": 8},
+    {"dtype": torch.float32, "dim": 24, "gating": Gating(3, "sigmoid", 4, 2, scale=2.5, balance=1.0)},
+    {"dtype": torch.float32, "dim": 6, "gating": Gating(1, "sqrt-softplus", constant_total=True, z=1.0)},
+)
+def _route(call: Call, draw: Inputs) -> Trial:
+    gating, length = call.gating or Gating(call.top_k, balance=1.0, z=1.0), call.tokens // 3
+    t, e, k = 3 * length, call.dim, gating.top_k
+    # Few rows differ, since rounding could decide a near tie, and many rows would hold one.
+    logits, bias, real = draw.fp32(7, e).repeat(t // 7 + 1, 1)[:t], draw.fp32(e) / 8, draw.fp32(3, length) > -1
+    logits = logits.abs() if gating.score == "identity" else logits
+    given = torch.where(draw.fp32(t, 1) > 0, OWN_CHOICE, draw.permutation(t * k).view(t, k).long() % (e + 1) - 1)
+    dweights, dscores, dloss = draw.fp32(t, k), draw.fp32(t, e), draw.fp32(1)[0] + t
+
+    def run(b: ModuleType) -> list[Tensor | None]:
+        results = []
+        for ids, grads in (None, (None, dloss)), (given, (dscores, None)):
+            *floats, chosen, counts, slopes = b.route(logits, bias, real, ids, gating)
+            dlogits = b.route_backward(dweights, *grads, logits, real, chosen, slopes, gating)
+            results += [*floats, chosen.int(), counts.int(), slopes, dlogits]
+        return results
+
+    return run
+
+
+@sample("wide_matmul", {"dtype": torch.bfloat16, "out_dim": 128})
+def _wide_matmul(call: Call, draw: Inputs) -> Trial:
+    x, grad = draw.data(call.tokens, call.dim), draw.fp32(call.tokens, call.out_dim)
+    weight = draw.fp32(call.out_dim, call.dim).to(call.branch_dtype or torch.float32)
+    return lambda b: [
+        b.wide_matmul(x, weight.T, torch.float32),
+        b.wide_matmul(grad, weight, x.dtype),
+        b.wide_matmul(grad.T, x, weight.dtype),
+    ]
 
 
 @sample("cross_entropy")

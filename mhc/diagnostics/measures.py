@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mhc.backends.interface import LARGEST_CODE, compute_dtype
+from mhc.backends.portable.router import count_slots
 from mhc.backends.portable.routing import quantize, widen
-from mhc.nn.selection import Routing, count_slots
+from mhc.nn.selection import Routing
 
 # Sums over tokens, but for the keys in MAXIMA. Ratios are taken last, so it does not matter how a batch is split.
 Totals = dict[str, Tensor]
@@ -84,7 +85,9 @@ def router_totals(routing: Routing, real: Tensor) -> Totals:
         "dropped_slots": dropped.sum(-1),
         "dropped_tokens": dropped.all(-1).long(),
     }
-    return {"tokens": real.sum(), "slots": count_slots(chosen.flatten(), shares.shape[1])} | _summed(by_token, real)
+    return {"tokens": real.sum(), "slots": count_slots(chosen.flatten(), shares.shape[1]).long()} | _summed(
+        by_token, real
+    )
 
 
 def quant_totals(x: Tensor, quant: str, real: Tensor) -> Totals:

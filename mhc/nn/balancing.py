@@ -11,7 +11,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from mhc.nn.selection import Routing, count_slots
+from mhc.backends.portable.router import balance_loss, count_by_sequence, count_slots, z_loss
+from mhc.nn.selection import Routing
 from mhc.ops import checks
 
 
@@ -35,16 +36,12 @@ class BalanceLoss:
     def __call__(self, routing: Routing, global_counts: Tensor | None) -> Tensor:
         """The unweighted loss."""
         real = routing.real if self.scope == "sequence" else routing.real.reshape(1, -1)
-        experts, tokens = routing.scores.shape[1], real.sum(1, keepdim=True)
-        probabilities = routing.scores / (routing.scores.sum(-1, keepdim=True) + 1e-20)
-        mean = (probabilities.view(*real.shape, experts) * real[..., None]).sum(1) / tokens.clamp(min=1)
         if self.scope == "global":
             assert global_counts is not None
             counts = global_counts[None]
         else:
-            counts = count_slots(routing.chosen.view(*real.shape, routing.chosen.shape[1]).flatten(1), experts)
-        share = counts.to(mean.dtype) / counts.sum(1, keepdim=True).clamp(min=1)
-        return experts * (share * mean).sum() / (tokens > 0).sum().clamp(min=1)
+            counts = count_by_sequence(routing.chosen, real, routing.scores.shape[1])
+        return balance_loss(routing.scores, real, counts)[0]
 
 
 @dataclass(frozen=True)
@@ -58,8 +55,7 @@ class ZLoss:
         checks.number("a z-loss's weight", self.weight, zero=True)
 
     def __call__(self, routing: Routing, global_counts: Tensor | None) -> Tensor:
-        real = routing.real.flatten()
-        return (routing.logits.logsumexp(-1).square() * real).sum() / real.sum().clamp(min=1)
+        return z_loss(routing.logits, routing.real)[0]
 
 
 @dataclass(frozen=True)
@@ -108,10 +104,10 @@ class QuantileBias:
         # Rounding up puts a margin of exactly 0, the runner-up's, among the experts not chosen.
         index = (where.ceil() - 1).nan_to_num().clamp(0, self.bins - 1).long()
         counted = routing.real.flatten()[:, None] & margins.isfinite()
-        return count_slots(torch.where(counted, index, -1).T, self.bins)
+        return count_slots(torch.where(counted, index, -1).T, self.bins).long()
 
     def shift(self, histogram: Tensor, top_k: int) -> Tensor:
-        below = histogram.cumsum(1).float()  # Integers would be promoted to the default dtype, which may be bf16.
+        below = histogram.cumsum(1, dtype=torch.int32).float()  # Not the default dtype, which may be bf16.
         wanted = below[:, -1:] * (1 - top_k / len(histogram))
         index = (below < wanted).sum(1, keepdim=True)
         inside = histogram.gather(1, index)

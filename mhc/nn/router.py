@@ -10,15 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from mhc import private
-from mhc.backends.interface import compute_dtype
+from mhc.backends import requested
+from mhc.backends.interface import Gating, compute_dtype
 from mhc.errors import UsageError
 from mhc.nn import parts
+from mhc.nn.balancing import BalanceLoss, ZLoss
 from mhc.nn.parts import Balancer, Loss, Score, Selector, Spec
 from mhc.nn.precision import KeepsFloat32, assign, wide_empty, wide_linear
 from mhc.nn.router_state import RouterState
-from mhc.nn.selection import HashTable, Routing, count_slots, drop_overflow
+from mhc.nn.selection import GroupLimited, HashTable, Routing, TopK, drop_overflow
 from mhc.ops import checks
 from mhc.ops.library import full_precision
+from mhc.ops.moe.router import logits_op, route
 from mhc.reference import SCORES
 
 
@@ -157,34 +160,36 @@ class Router(KeepsFloat32):
     ) -> Routing:
         """`forward`, without the note in `state`."""
         self.warn_if_narrowed(self.bias)
-        dtype, length = compute_dtype(x.dtype), x.shape[-2] if x.ndim > 1 else 1
-        sequences = math.prod(x.shape[:-2])
+        sequences, length = math.prod(x.shape[:-2]), x.shape[-2] if x.ndim > 1 else 1
+        if mask is None:
+            real = torch.ones(sequences, length, dtype=torch.bool, device=x.device)
+        else:
+            real = mask.reshape(sequences, length).bool()
+        given = None if expert_idx is None else self._replayed(expert_idx, x)
         with full_precision(x.device):
-            logits = wide_linear(x.reshape(sequences * length, self.dim).to(dtype), self.weight.to(dtype))
-            scores = self._scores(logits)
-            if expert_idx is None:
-                chosen = self._choose(scores.detach(), mask, token_ids)
-                weights = scores.gather(1, chosen)
-            else:
-                chosen = self._replayed(expert_idx, x)
-                weights = torch.where(chosen < 0, 0, scores.gather(1, chosen.clamp(min=0)))
-            if self.renormalize:
-                total = weights.sum(-1, keepdim=True) + 1e-20
-                # The true gradient of s / s is 0, from which the task could teach the router nothing.
-                learns_one_choice = self.top_k == 1 and not isinstance(self.select, HashTable)
-                weights = weights / (total.detach() if learns_one_choice else total)
-            if self.routed_scale != 1:
-                weights = weights * self.routed_scale
+            logits = self._logits(x.reshape(sequences * length, self.dim))
+            # The op knows the built-in parts. A user's run before it, and it takes their scores and their choice.
+            own_select = type(self.select) not in (TopK, GroupLimited) and not isinstance(self.select, HashTable)
+            score = "identity" if own_select or callable(self.score) else self.score
+            inputs = self._scores(logits) if score == "identity" else logits
+            if given is None and own_select:
+                given = self._selected(inputs.detach())
+            elif given is None and isinstance(self.select, HashTable):
+                given = self._hashed(mask, token_ids)
+            fused = self._fused_losses(score)
+            balance, z, by_sequence = fused or (0.0, 0.0, False)
+            groups = (self.select.groups, self.select.keep) if type(self.select) is GroupLimited else (1, 1)
+            # The true gradient of s / s is 0, from which the task could teach the router nothing.
+            constant_total = self.top_k == 1 and not isinstance(self.select, HashTable)
+            weighing = bool(self.renormalize), constant_total, float(self.routed_scale)
+            gating = Gating(self.top_k, score, *groups, *weighing, balance, z)
+            pooled = real if by_sequence else real.reshape(1, sequences * length)
+            weights, scores, loss, chosen, counts = route(inputs, self.bias.to(logits.dtype), pooled, given, gating)
 
-            if mask is None:
-                real = torch.ones(sequences, length, dtype=torch.bool, device=x.device)
-            else:
-                real, chosen = mask.reshape(sequences, length), torch.where(mask.reshape(-1, 1), chosen, -1)
             kept = self._within_capacity(chosen, weights.detach(), real) if self.drops else chosen
-            counts = count_slots(chosen.flatten(), self.num_experts)
             routing = Routing(kept, weights, chosen, logits, scores, real, counts)
             if self.training:
-                routing.loss = self.loss_of(routing, counts)
+                routing.loss = loss if fused else self.loss_of(routing, counts)
         return routing
 
     def loss_of(self, routing: Routing, global_counts: Tensor) -> Tensor:
@@ -202,6 +207,22 @@ class Router(KeepsFloat32):
             terms.append(term)
         return sum(terms[1:], terms[0]) if terms else routing.scores.new_zeros(())
 
+    def _fused_losses(self, score: str) -> tuple[float, float, bool] | None:
+        """The weights of the balance and z losses, and whether the first is by sequence, if the op has them all."""
+        balance = [loss for loss in self.losses if type(loss) is BalanceLoss and loss.scope != "global"]
+        z = [loss for loss in self.losses if type(loss) is ZLoss and score != "identity"]
+        built_in = len(balance) + len(z) == len(self.losses) and type(self).loss_of is Router.loss_of
+        if not (self.training and built_in and len(balance) < 2 and any(loss.weight for loss in (*balance, *z))):
+            return None
+        by_sequence = bool(balance) and balance[0].scope == "sequence"
+        return float(balance[0].weight) if balance else 0.0, float(sum(loss.weight for loss in z)), by_sequence
+
+    def _logits(self, x: Tensor) -> Tensor:
+        dtype, weight = compute_dtype(x.dtype), self.weight
+        if x.dtype == torch.bfloat16 and weight.dtype in (x.dtype, dtype) and not torch.compiler.is_exporting():
+            return logits_op(x, weight, requested())
+        return wide_linear(x.to(dtype), weight.to(dtype))
+
     def _scores(self, logits: Tensor) -> Tensor:
         if isinstance(self.score, str):
             return SCORES[self.score](logits)
@@ -212,12 +233,12 @@ class Router(KeepsFloat32):
             raise UsageError(f"score must return numbers of 0 or more, but returned {scores.min().item():.3g}")
         return scores.to(logits.dtype)
 
-    def _choose(self, scores: Tensor, mask: Tensor | None, token_ids: Tensor | None) -> Tensor:
-        if not isinstance(self.select, HashTable):
-            chosen = self.select(scores + self.bias, self.top_k)
-            if type(self.select) not in parts.PARTS["select"]:
-                self._check_ids("what select returns", chosen, (len(scores), self.top_k), scores, 0)
-            return chosen.long()
+    def _selected(self, scores: Tensor) -> Tensor:
+        chosen = self.select(scores + self.bias, self.top_k)  # type: ignore[operator]
+        self._check_ids("what select returns", chosen, (len(scores), self.top_k), scores, 0)
+        return chosen.long()
+
+    def _hashed(self, mask: Tensor | None, token_ids: Tensor | None) -> Tensor:
         if token_ids is None:
             raise UsageError("hash routing needs the tokens' ids: call the layer with token_ids=")
         ids = (token_ids if mask is None else torch.where(mask, token_ids, 0)).flatten()

@@ -10,11 +10,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from mhc.backends import portable, requested
+from mhc.backends.portable.router import count_slots, select
 from mhc.backends.portable.routing import sort_ids
 from mhc.errors import UsageError
 from mhc.ops import checks
-from mhc.ops.moe.steps import top_k_op
 
 
 @dataclass
@@ -22,7 +21,7 @@ class Routing:
     """What a router decided for T tokens."""
 
     expert_idx: Tensor  # [T, k]; -1 for a masked token or a dropped slot
-    weights: Tensor  # [T, k]
+    weights: Tensor  # [T, k]; 0 for a masked token
     chosen: Tensor  # [T, k]: expert_idx before any slot was dropped
     logits: Tensor  # [T, E]
     scores: Tensor  # [T, E]
@@ -31,22 +30,9 @@ class Routing:
     loss: Tensor | None = None  # the weighted sum of the router's losses on these tokens alone; None in eval mode
 
 
-def count_slots(expert_idx: Tensor, num_experts: int) -> Tensor:
-    """How often each expert occurs along the last axis, leaving out -1: [..., slots] -> [..., E]."""
-    counts = expert_idx.new_zeros(*expert_idx.shape[:-1], num_experts + 1)
-    return counts.scatter_add(-1, expert_idx + 1, torch.ones_like(expert_idx))[..., 1:]
-
-
-def best(scores: Tensor, k: int) -> Tensor:
-    """The indices of the k highest scores, best first. Ties go to the lower index, which `topk` does not promise."""
-    if scores.is_cpu and scores.ndim == 2 and k <= scores.shape[1] and not torch.compiler.is_compiling():
-        return top_k_op(scores.detach(), k, requested())
-    return portable.top_k(scores, k)
-
-
 @dataclass(frozen=True)
 class TopK:
-    """The k experts with the highest biased scores."""
+    """The k experts with the highest biased scores. Ties go to the lower expert."""
 
     name: ClassVar[str] = "top-k"
 
@@ -54,7 +40,7 @@ class TopK:
         """Raise if this part cannot serve such a router."""
 
     def __call__(self, scores: Tensor, top_k: int) -> Tensor:
-        return best(scores, top_k)
+        return select(scores, top_k)
 
 
 @dataclass(frozen=True)
@@ -76,10 +62,7 @@ class GroupLimited:
             )
 
     def __call__(self, scores: Tensor, top_k: int) -> Tensor:
-        grouped = scores.unflatten(-1, (self.groups, -1))
-        merit = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
-        shut = torch.ones_like(merit, dtype=torch.bool).scatter(-1, best(merit, self.keep), False)
-        return best(grouped.masked_fill(shut[..., None], -math.inf).flatten(-2), top_k)
+        return select(scores, top_k, self.groups, self.keep)
 
 
 @dataclass(frozen=True)
@@ -103,10 +86,10 @@ class HashTable:
 
 def drop_overflow(expert_idx: Tensor, priority: Tensor | None, capacity: Tensor, num_experts: int) -> Tensor:
     """Give each expert at most `capacity` slots: its first, or those of highest `priority` [T, k]. The rest get -1."""
-    ids = expert_idx.flatten()
+    ids = expert_idx.flatten().int()  # See `count_slots`.
     slot = torch.arange(ids.shape[0], device=ids.device)
-    queue = slot if priority is None else best(priority.flatten(), ids.shape[0])
+    queue = slot if priority is None else select(priority.flatten(), ids.shape[0])
     expert, position = sort_ids(ids[queue], num_experts)
     counts = count_slots(ids + 1, num_experts + 1)
-    rank = slot - (counts.cumsum(0) - counts)[expert + 1]
-    return ids.scatter(0, queue[position], torch.where(rank < capacity, expert, -1)).view_as(expert_idx)
+    rank = slot - (counts.cumsum(0, dtype=torch.int32) - counts)[expert + 1]
+    return ids.scatter(0, queue[position], torch.where(rank < capacity, expert, -1)).view_as(expert_idx).long()

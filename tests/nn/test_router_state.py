@@ -120,7 +120,7 @@ def test_a_recomputation_runs_the_ops_of_the_first_pass(options):
     moe, first, second = layer(**options), Listing(), Listing()
     with torch.utils.checkpoint.set_checkpoint_early_stop(False):
         recomputed(moe, *inputs(1), context_fn=lambda: (first, second)).sum().backward()
-    assert len(first.ops) > 20
+    assert torch.ops.mhc.route.default in first.ops
     assert first.ops == second.ops
 
 

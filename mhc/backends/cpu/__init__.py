@@ -6,7 +6,8 @@ from mhc.backends.cpu.experts import swiglu, swiglu_backward
 from mhc.backends.cpu.grouped import grouped_mm, grouped_mm_weight, matmul
 from mhc.backends.cpu.loader import DTYPES, library
 from mhc.backends.cpu.quantized import quantize_rows, quantize_weight, quantized_mm
-from mhc.backends.cpu.routing import combine, combine_backward, dispatch, top_k
+from mhc.backends.cpu.router import route, route_backward, wide_matmul
+from mhc.backends.cpu.routing import combine, combine_backward, dispatch
 from mhc.backends.cpu.streams import (
     mix_backward,
     read,
@@ -24,8 +25,8 @@ from mhc.backends.interface import Call
 OPS = (*interface.OPS, *(op for op in interface.MODEL_OPS if op not in ("rotate_qk", "varlen_attention")))
 CASTS_WEIGHTS = True
 STREAM_OPS = ("sinkhorn", "read_streams", "write_streams", "write_read")
-SOURCES = {"dispatch": "routing", "combine": "routing", "top_k": "routing", "swiglu": "experts"}
-SOURCES |= {"grouped_mm": "grouped", "matmul": "grouped", "quantized_mm": "quantized"}
+SOURCES = {"dispatch": "routing", "combine": "routing", "route": "router", "swiglu": "experts"}
+SOURCES |= {"grouped_mm": "grouped", "matmul": "grouped", "wide_matmul": "grouped", "quantized_mm": "quantized"}
 MOST_INT8_TERMS = 2**31 // (255 * 127)  # int32 sums, with one operand made unsigned
 
 __all__ = [
@@ -49,11 +50,13 @@ __all__ = [
     "read_backward",
     "rms_norm",
     "rms_norm_backward",
+    "route",
+    "route_backward",
     "sinkhorn",
     "sinkhorn_backward",
     "swiglu",
     "swiglu_backward",
-    "top_k",
+    "wide_matmul",
     "write",
     "write_backward",
     "write_read",

@@ -10,12 +10,6 @@ from mhc.backends.interface import CODE_DTYPES, LARGEST_CODE, Bins, Plan
 QUANTS = ("none", "int8", "int8-static", "fp8")  # in the order of the kernels' `Quant`
 
 
-def top_k(scores: Tensor, k: int) -> Tensor:
-    best = scores.new_empty(len(scores), k, dtype=torch.int64)
-    launch(library("routing").top_k, threads_for(scores), *scores.shape, k, scores.float(), best)
-    return best
-
-
 def sort_slots(expert_idx: Tensor, bins: Bins) -> Plan:
     slots, experts = expert_idx.numel(), bins.end - bins.start
     plan = Plan(*map(expert_idx.new_empty, (slots, bins.rows(slots), experts)))

@@ -19,7 +19,8 @@ from mhc.backends.portable.quantized import (
     slot_swiglu_backward,
 )
 from mhc.backends.portable.rotary import rotate_qk, rotate_qk_backward
-from mhc.backends.portable.routing import combine, combine_backward, dispatch, sort_slots, top_k
+from mhc.backends.portable.router import route, route_backward, wide_matmul
+from mhc.backends.portable.routing import combine, combine_backward, dispatch, sort_slots
 from mhc.backends.portable.streams import (
     mix_backward,
     read,
@@ -55,15 +56,17 @@ __all__ = [
     "rms_norm_backward",
     "rotate_qk",
     "rotate_qk_backward",
+    "route",
+    "route_backward",
     "sinkhorn",
     "sinkhorn_backward",
     "slot_swiglu_backward",
     "sort_slots",
     "swiglu",
     "swiglu_backward",
-    "top_k",
     "varlen_attention",
     "varlen_attention_backward",
+    "wide_matmul",
     "write",
     "write_backward",
     "write_read",

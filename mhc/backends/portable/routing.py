@@ -9,11 +9,6 @@ from torch import Tensor
 from mhc.backends.interface import CODE_DTYPES, LARGEST_CODE, Bins, Plan, compute_dtype
 
 
-def top_k(scores: Tensor, k: int) -> Tensor:
-    """The indices of the k highest scores, best first. Ties go to the lower index, which `topk` does not promise."""
-    return scores.sort(dim=-1, descending=True, stable=True).indices[..., :k].contiguous()
-
-
 def sort_ids(ids: Tensor, bound: int) -> tuple[Tensor, Tensor]:
     """`ids.sort(stable=True)`, for integers of at most `bound` in magnitude."""
     if ids.device.type != "npu" or bound > 2**24:

@@ -14,16 +14,20 @@ from mhc.backends.interface import HALF, Call, UnavailableError
 from mhc.backends.triton.precision import projection_fault
 from mhc.errors import require
 
-OPS = (*interface.OPS, "cross_entropy", "rotate_qk")
+OPS = (*interface.OPS, "route", "wide_matmul", "cross_entropy", "rotate_qk")
 FUSES_EXPERTS = True
 MOST_STREAMS = 16
 MOST_EXPERTS = 1023  # of torch's grouped matmul
+MOST_ROUTED_EXPERTS = 4096  # A token's scores are one tile.
+MOST_ROUTED_SLOTS = 2**24  # They are counted in fp32.
 MOST_INT8_TERMS = (2**31 - 1) // 127**2
 
 _FUNCTIONS = {
     "doubly_stochastic": interface.OPS["sinkhorn"],
     "reading": ("read", "read_backward", "write_read", "write_read_backward"),
     "streams": interface.OPS["write_streams"],
+    "router": interface.MODEL_OPS["route"],
+    "router_matmul": interface.MODEL_OPS["wide_matmul"],
     "dispatching": interface.OPS["dispatch"],
     "combining": interface.OPS["combine"],
     "sorting": ("sort_slots",),
@@ -42,6 +46,10 @@ def limit(call: Call) -> str | None:
         return f"it takes fp32, bf16 or fp16, not {call.dtype}"
     if call.streams > MOST_STREAMS:
         return f"it takes at most {MOST_STREAMS} streams, not {call.streams}"
+    if call.op == "route" and (call.dim > MOST_ROUTED_EXPERTS or call.tokens * call.top_k > MOST_ROUTED_SLOTS):
+        return f"it routes at most {MOST_ROUTED_SLOTS:,} slots to at most {MOST_ROUTED_EXPERTS:,} experts"
+    if call.op == "wide_matmul" and call.dtype != torch.bfloat16:
+        return f"it projects bf16 tokens, not {call.dtype} ones"
     if call.op == "grouped_mm" and call.experts > MOST_EXPERTS:
         return f"torch's grouped matmul takes at most {MOST_EXPERTS} experts, not {call.experts}"
     if call.op == "quantized_mm" and call.quant == "int8" and call.dim > MOST_INT8_TERMS:

@@ -13,7 +13,7 @@ from mhc.backends import choose, requested
 from mhc.backends.choice import BY_DEVICE, module
 from mhc.backends.interface import HALF, LARGEST_CODE, Bins, Call
 from mhc.errors import UsageError
-from mhc.ops.library import op, product_dtype
+from mhc.ops.library import product_dtype
 from mhc.ops.weight_cache import cast, derived
 
 TRAINABLE_QUANTS = ("none", *LARGEST_CODE)
@@ -30,12 +30,6 @@ class Codes(NamedTuple):
     dtype: torch.dtype
     order: Tensor | None = None
     top_k: int = 0
-
-
-@op("top_k", lambda scores, k: scores.new_empty(scores.shape[0], k, dtype=torch.int64))
-def top_k_op(scores: Tensor, k: int, request: str) -> Tensor:
-    call = Call("top_k", scores.device, scores.dtype, len(scores), scores.shape[1], top_k=k)
-    return choose(request, call).top_k(scores, k)
 
 
 def for_products(x: Tensor, *weights: Tensor, quant: str = "none") -> tuple[Tensor, ...]:

@@ -14,7 +14,6 @@ import mhc
 from mhc.backends import cpu, interface
 from mhc.backends.cpu import grouped, loader
 from mhc.models.attention import rotations
-from mhc.nn.selection import best
 from mhc.ops.cross_entropy import linear_cross_entropy
 from mhc.ops.dense import fused
 from tests.compare import TOLERANCE, assert_near, forward_backward
@@ -61,12 +60,6 @@ def test_cross_entropy(on_cpu, vocab):
 def test_a_logit_that_is_not_finite_shows_in_its_loss(bad):
     logits = torch.zeros(40, 40).fill_diagonal_(bad)[:, :37].contiguous()
     assert cpu.cross_entropy(logits, torch.zeros(40).long())[0].isfinite().tolist() == [False] * 37 + [True] * 3
-
-
-def test_top_k_orders_as_a_stable_sort(on_cpu):
-    values = torch.tensor([0.0, -0.0, 1, -1, 1e-40, -1e-40, math.inf, -math.inf, math.nan, -math.nan])
-    scores = values[torch.randint(10, (200, 13))]
-    assert torch.equal(best(scores, 13), scores.sort(descending=True, stable=True).indices)
 
 
 def test_no_argument_reaches_a_kernel_as_another_type():

@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mhc.backends import triton as backend
-from mhc.backends.interface import KINDS, Bins, Mixing, part_sizes
+from mhc.backends.interface import KINDS, Bins, Gating, Mixing, part_sizes
 from mhc.backends.triton import matmul, tuning
 
 TARGETS = {
@@ -114,8 +114,18 @@ def rotary(dtype, dim, normed=True):
     backend.rotate_qk_backward(*parts, table, table, qkv if normed else None, weight, weight, inv_rms)
 
 
+def router(experts, gating, weight=FP32):
+    x, weight, real = empty(BF16, TOKENS, 4096), empty(weight, experts, 4096), empty(torch.bool, 2, TOKENS // 2)
+    logits = backend.wide_matmul(x, weight.T, FP32)
+    weights, _, loss, chosen, _, slopes = backend.route(logits, fp32(experts), real, None, gating)
+    grad = backend.route_backward(weights, None, loss, logits, real, chosen, slopes, gating)
+    backend.wide_matmul(grad, weight, BF16)
+    backend.wide_matmul(grad.T, x, weight.dtype)
+
+
 # Between them, these launch every kernel.
 USUAL = [
+    (router, 128, Gating(8)),
     (connection, BF16, 4096),
     (fused, BF16, 4096),
     (sinkhorn, 4),
@@ -131,6 +141,8 @@ MODES = [(dispatch, BF16, 4096, "int8", 64, 1000), (dispatch, BF16, 4096, "int8-
 WIDER = [(fused, FP32, 4096, 4, True, BF16), (matmuls, FP32, 4096)]
 # Triton treats 1 as a constant, and vectorises only at multiples of 16.
 ODD = [
+    (router, 256, Gating(8, "sigmoid", 8, 4), BF16),
+    (router, 6, Gating(1, "sqrt-softplus", constant_total=True)),
     *[(function, BF16, dim) for function in (fused, experts, matmuls) for dim in (1, 1000)],
     (connection, FP16, 1000),
     (connection, FP32, 4096),

@@ -1,27 +1,6 @@
 // Dispatch and combine. Shapes and formulas are those of the portable back end.
 #include "rounding.h"
 
-// Each row's k highest scores, as int64 indices. As in a stable sort, ties go to the lower index and a NaN is highest.
-extern "C" void top_k(int64_t threads, int64_t tokens, int64_t experts, int64_t k, const float* scores, void* best) {
-  in_parts(threads, tokens, [&](int64_t, int64_t begin, int64_t end) {
-    Buffer<int64_t> keys(experts);
-    for (int64_t t = begin; t < end; t++) {
-      for (int64_t e = 0; e < experts; e++) {  // Whole numbers in the same order, each unlike the others.
-        const float score = scores[t * experts + e];
-        int32_t bits;
-        memcpy(&bits, &score, sizeof bits);
-        const int64_t rank = score != score ? INT32_MAX : bits < 0 ? -(bits & INT32_MAX) : bits;
-        keys[e] = rank * (int64_t{1} << 32) + (UINT32_MAX - e);
-      }
-      for (int64_t j = 0; j < k; j++) {
-        int64_t top = INT64_MIN;
-        for (int64_t e = 0; e < experts; e++) top = keys[e] > top ? keys[e] : top;
-        keys[((int64_t*)best)[t * k + j] = UINT32_MAX - (uint32_t)top] = INT64_MIN;
-      }
-    }
-  });
-}
-
 // A stable counting sort. `capacity` is -1 if there is none.
 extern "C" void sort_slots(int64_t slots, int64_t rows, int64_t start, int64_t experts, int64_t capacity,
                            const int32_t* expert_idx, int32_t* dest, int32_t* order, int32_t* counts) {
