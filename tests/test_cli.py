@@ -85,7 +85,9 @@ def examples(page):
     return [shlex.split(line, comments=True)[2:] for line in lines if "trainer.devices" not in line]
 
 
-@pytest.mark.parametrize("words", examples("data.md") + examples("training.md"), ids=" ".join)
+@pytest.mark.parametrize(
+    "words", examples("data.md") + examples("training.md") + examples("other-models.md"), ids=" ".join
+)
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, words):
     monkeypatch.chdir(tmp_path)
     for folder in ("shards", "distilbert/distilgpt2"):  # A folder comes before the hub's model of that name.
@@ -94,13 +96,15 @@ def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, words):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     tokenizer.train_from_iterator([jobs.TEXT], trainers.BpeTrainer(vocab_size=40, show_progress=False))
     tokenizer.save("distilbert/distilgpt2/tokenizer.json")
-    for name in ("notes.txt", "web", "code", "books", "papers", "old", "books-val.txt"):
-        Path(name).write_text(jobs.TEXT[: 900 if "val" in name else None])
+    for name in ("notes.txt", "more.txt", "web", "code", "books", "papers", "old", "books-val.txt"):
+        Path(name).write_text(name + jobs.TEXT[: 900 if "val" in name else None])
     Path("shards/0.jsonl.zst").write_bytes(zstandard.compress(json.dumps({"content": jobs.TEXT}).encode()))
     for name, count in (("train.bin", 500), ("val.bin", 30)):
         np.array(tokenizer.encode(jobs.TEXT).ids[:count], "<u2").tofile(name)
 
     tiny = jobs.arguments(tmp_path / "run", "trainer.max_steps=1", "sample.tokens=2")
+    if "init_from=runs/first" in words:
+        assert main(["train", *tiny, "run_dir=runs/first"]) == 0
     if any(word.startswith("model=") for word in words):
         tiny = [word for word in tiny if not word.startswith("model.")]
         monkeypatch.setitem(sys.modules, "my", nets)
@@ -109,4 +113,4 @@ def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, words):
     keys = {word.lstrip("+").partition("=")[0] for word in words} - {"trainer.max_steps"}
     words = [word for word in words if not word.startswith("trainer.max_steps")]
     assert main(["train", *words, *(word for word in tiny if word.partition("=")[0] not in keys)]) == 0
-    assert list(tmp_path.rglob("summary.json"))
+    assert [path for path in tmp_path.rglob("summary.json") if path.parent.name != "first"]

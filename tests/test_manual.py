@@ -19,7 +19,7 @@ KEYS |= {name for name, _ in fields.flatten(plug_ins())}
 SECTIONS = {name.rpartition(".")[0] for name in KEYS} - {""}
 GROUPS = [path.name for path in config_dir().iterdir() if path.is_dir()]
 HYDRA_FLAGS = {"--help", "--cfg", "--config-dir", "--config-path", "--config-name", "--multirun"}
-FILE = re.compile(r".*\.(py|yaml|json|md|safetensors|onnx|gguf|txt|jsonl|pt)$")
+FILE = re.compile(r".*\.(py|yaml|json|md|safetensors|onnx|onnx\.data|gguf|txt|jsonl|pt)$")
 (COMMANDS,) = (action.choices for action in cli.build_parser()._actions if action.choices)
 FLAGS = {
     name: {flag for action in command._actions for flag in action.option_strings} for name, command in COMMANDS.items()
@@ -73,7 +73,7 @@ def is_something_else(name):
 def missing_flags(text):
     scripts = " ".join(file.read_text() for file in ROOT.glob("benchmarks/*.py"))
     for line in lines(text):
-        command = re.search(r"(?:^|\s)mhc (\w+)(.*)", line.partition(" #")[0])
+        command = re.search(r"(?:^|(?<!the)\s)mhc (\w+)(.*)", line.partition(" #")[0])
         if command and not re.match(r"\s*(from|import)", line):
             yield from () if command[1] in FLAGS else [f"mhc {command[1]}"]
             yield from set(re.findall(r" (--[\w-]+)", command[2])) - FLAGS.get(command[1], set())
@@ -83,7 +83,8 @@ def missing_flags(text):
                 yield from () if flag in OTHER_PROGRAMS else [flag]
 
 
-OTHER_PROGRAMS = {"--pty", "--ntasks-per-node", "--gpus-per-task", "--gpu-bind", "--signal", "--requeue"}  # SLURM's
+# SLURM's, torchrun's and vLLM's.
+OTHER_PROGRAMS = {"--pty", "--gpus-per-node", "--gpus-per-task", "--kill-on-bad-exit", "--nnodes", "--model-impl"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -53,7 +53,8 @@ def test_that_layout_builds_with_the_weights_that_the_plan_counts(paper, rank):
     with torch.device("meta"):
         whole = mhc.models.Transformer(**config.model)
     with as_rank(rank, 64):
-        model = parallel.pipeline_model(whole, device_type="cpu", gather_dtype=torch.bfloat16, **vars(config.parallel))
+        layout = {key: value for key, value in vars(config.parallel).items() if key != "reduce_every_micro_batch"}
+        model = parallel.pipeline_model(whole, device_type="cpu", gather_dtype=torch.bfloat16, **layout)
         parts = [local_part(weight) for weight in model.parameters()]
     assert all(part.is_meta for part in parts)
     assert sum(part.nbytes for part in parts) == pytest.approx(plan.memory[-(rank > 0)]["weights"], rel=0.01)
