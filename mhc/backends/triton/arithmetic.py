@@ -31,27 +31,26 @@ def narrow(values, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def dot(a, b, total, STREAMS: tl.constexpr):
-    """`total + a @ b` in fp32, for a connection whose streams have dtype STREAMS.
-
-    With fp32 streams this is IEEE arithmetic, not TF32. Otherwise it runs on tensor cores, and an operand that is
-    not bf16 goes in as the sum of two that are. That keeps 16 bits of it, and all of an fp16 one.
-    """
-    if STREAMS.is_fp32():
-        total = tl.dot(a, b, total, input_precision="ieee")
-    else:
-        a_high, b_high = narrow(a, tl.bfloat16), narrow(b, tl.bfloat16)
-        if a.dtype != tl.bfloat16:
-            total = plain_dot(_remainder(a, a_high), b_high, total)
-        if b.dtype != tl.bfloat16:
-            total = plain_dot(a_high, _remainder(b, b_high), total)
-        total = plain_dot(a_high, b_high, total)
-    return total
+def half(values, low):
+    """fp32 values as the sum of two bf16 ones, which keeps 16 bits: the high half, or where `low` the other."""
+    high = narrow(values, tl.bfloat16)
+    return tl.where(low, narrow(values - high.to(tl.float32), tl.bfloat16), high)
 
 
 @triton.jit
-def _remainder(values, high):
-    return narrow(values.to(tl.float32) - high.to(tl.float32), tl.bfloat16)
+def dot(a, b, total):
+    """`total + a @ b` in fp32, with no operand rounded. Both are fp32, or both have 16 bits.
+
+    Call it once an iteration on any one total: several in a row are reported to go wrong on Blackwell. So the halves
+    of an fp32 operand go side by side into one matmul, and are added afterwards.
+    """
+    if a.dtype.is_fp32():
+        total = plain_dot(a, b, total, "ieee")
+    elif a.dtype == b.dtype:
+        total = plain_dot(a, b, total)
+    else:  # TF32 holds both fp16 and bf16 exactly.
+        total = plain_dot(a.to(tl.float32), b.to(tl.float32), total)
+    return total
 
 
 @triton.jit

@@ -7,8 +7,9 @@ A part is a tuple of its place in `scale`, its rows of the weight, and which of 
 import triton
 import triton.language as tl
 
-from mhc.backends.triton.arithmetic import fetch
+from mhc.backends.triton.arithmetic import fetch, half
 from mhc.backends.triton.doubly_stochastic import matrix_axes, permuted, rounds, softmax, softmax_backward, undo_rounds
+from mhc.backends.triton.fragments import entry_of, number_at
 
 
 @triton.jit(do_not_specialize=["tokens", "pieces", "width", "iters"])
@@ -75,10 +76,10 @@ def coefficients_backward_kernel(
     sums,
     pre,
     res,
-    dlogits,
     dproduct,
-    dscale,
     dnorm,
+    dbiases,
+    dscales,
     tokens,
     width,
     iters,
@@ -89,13 +90,26 @@ def coefficients_backward_kernel(
     ROWS: tl.constexpr,
     SHARES: tl.constexpr,
     BT: tl.constexpr,
+    BR: tl.constexpr,
+    PARTS: tl.constexpr,
 ):
-    """Work out pre and res again, and each token's gradients. The norm gives x a gradient of `dnorm * x`."""
+    """Work out pre and res again, each token's gradients, and this program's share of the bias's and the scale's.
+
+    The norm gives x a gradient of `dnorm * x`. `dproduct` is a matmul's operand: see `projection.new_operand`.
+    """
+    PADDED: tl.constexpr = (ROWS + BR - 1) // BR * BR * PARTS
     t, i, j = matrix_axes(NP, BT)
     live = t < tokens
     factor, line = fetch(inv_rms + t, live), live & (j < N)
     sources = z, bias, scale, t, live
-    sinks = dlogits, dproduct, dscale + t * (2 if KIND == "identity" else 3), factor
+    program, padding = tl.program_id(0).to(tl.int64), PADDED - BR * PARTS + tl.arange(0, BR * PARTS)[None, None, :]
+    sinks = (
+        dproduct + t * PADDED,
+        dbiases + program * ROWS,
+        dscales + program * (2 if KIND == "identity" else 3),
+        factor,
+    )
+    tl.store(dproduct + t * PADDED + padding, 0.0, live & (number_at(padding, PARTS) >= ROWS))
 
     reads, dreads = _logits_again(sources, (0, j, j < N), ROWS), fetch(dpre + t * N + j, line)
     writes, dwrites = _logits_again(sources, (1, N + j, j < N), ROWS), fetch(dpost + t * N + j, line)
@@ -162,13 +176,19 @@ def _logits_again(sources, part, ROWS: tl.constexpr):
 def _store_gradients(sources, sinks, part, grad, ROWS: tl.constexpr):
     """Store what follows from the gradient of a part's logits, and return its `dz . z`: [BT, 1, 1]."""
     z, _bias, scale, t, live = sources
-    dlogits, dproduct, dscale, factor = sinks
+    dproduct, dbias, dscale, factor = sinks
     place, rows, exists = part
-    at, mask, gate = t * ROWS + rows, live & exists, tl.load(scale + place)
-    tl.store(dlogits + at, grad, mask)
-    tl.store(dproduct + at, grad * gate * factor, mask)
-    dgate = tl.sum(tl.sum(grad * fetch(z + at, mask), 2, keep_dims=True), 1, keep_dims=True)
-    tl.store(dscale + place, dgate, live)
+    mask, gate = live & exists, tl.load(scale + place)
+    grad = tl.where(mask, grad, 0.0)
+    scaled = grad * gate * factor
+    if dproduct.dtype.element_ty.is_fp32():
+        tl.store(dproduct + rows, scaled, mask)
+    else:
+        tl.store(dproduct + entry_of(rows, 0), half(scaled, False), mask)
+        tl.store(dproduct + entry_of(rows, 1), half(scaled, True), mask)
+    dgate = tl.sum(tl.sum(grad * fetch(z + t * ROWS + rows, mask), 2, keep_dims=True), 1, keep_dims=True)
+    tl.store(dbias + rows, tl.sum(grad, 0, keep_dims=True), exists)
+    tl.store(dscale + place, tl.sum(dgate))
     return dgate * gate
 
 

@@ -9,28 +9,27 @@ from torch import Tensor
 
 from mhc.backends.triton.arithmetic import fetch
 from mhc.backends.triton.tiles import launch, power_of_two, row_blocks, span
-from mhc.backends.triton.tuning import Tile, tuned
+from mhc.backends.triton.tuning import Tile
 
 
-def matrix_tiles(n: int, most_tokens: int = 32) -> list[Tile]:
-    """Four warps a program, or one, whose sums need no shared memory."""
+def matrix_tile(n: int, most_tokens: int = 32) -> Tile:
+    """These kernels move a few hundred bytes a token, so their tile is not worth tuning."""
     padded = max(power_of_two(n), 2)
-    tokens = min(512 // padded**2, most_tokens)
-    return [{"N": n, "NP": padded, "BT": max(tokens * warps // 4, 1), "num_warps": warps} for warps in (4, 1)]
+    return {"N": n, "NP": padded, "BT": max(min(512 // padded**2, most_tokens), 1)}
 
 
-@tuned(matrix_tiles, lambda logits, *_: (logits.shape[1],))
-def sinkhorn(shape: Tile, logits: Tensor, iters: int, eps: float) -> Tensor:
-    tokens, out = len(logits), logits.new_empty(logits.shape)
+def sinkhorn(logits: Tensor, iters: int, eps: float) -> Tensor:
+    tokens, shape, out = len(logits), matrix_tile(logits.shape[1]), logits.new_empty(logits.shape)
     launch(sinkhorn_kernel, row_blocks(tokens, shape), logits, out, tokens, iters, float(eps), **shape)
     return out
 
 
-@tuned(matrix_tiles, lambda grad, *_: (grad.shape[1],))
-def sinkhorn_backward(shape: Tile, grad: Tensor, logits: Tensor, iters: int, eps: float) -> Tensor:
+def sinkhorn_backward(grad: Tensor, logits: Tensor, iters: int, eps: float) -> Tensor:
     (tokens, n, _), out = logits.shape, logits.new_empty(logits.shape)
-    grid, sums = row_blocks(tokens, shape), logits.new_empty(tokens, iters, 2, n)
-    launch(sinkhorn_backward_kernel, grid, grad, logits, sums, out, tokens, iters, float(eps), **shape)
+    shape, sums = matrix_tile(n), logits.new_empty(tokens, iters, 2, n)
+    launch(
+        sinkhorn_backward_kernel, row_blocks(tokens, shape), grad, logits, sums, out, tokens, iters, float(eps), **shape
+    )
     return out
 
 

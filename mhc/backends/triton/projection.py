@@ -1,6 +1,7 @@
 """The streams' matmul with a connection's weight: alone, or in the pass that writes the streams.
 
-The weight is [ROWS, n*D], and a tile has BR of its rows. Up to 4 streams, one tile has them all.
+The weight is [ROWS, n*D], and a tile has BR of its rows. With 16-bit streams the matmul runs on tensor cores, and each
+fp32 number goes in as two bf16 halves, side by side. PARTS is then 2, and otherwise 1.
 """
 
 from typing import Any
@@ -10,34 +11,54 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mhc.backends.triton.arithmetic import dot, fetch, narrow, put
-from mhc.backends.triton.tiles import ceil_div, launch, power_of_two, span
+from mhc.backends.triton import fragments
+from mhc.backends.triton.arithmetic import dot, fetch, half, narrow, put
+from mhc.backends.triton.fragments import add_halves, low_at, number_at, side_by_side, tile_column, tile_rows, to_matmul
+from mhc.backends.triton.streams import coefficients_of, streams_of
+from mhc.backends.triton.tiles import ceil_div, launch, span, within
 from mhc.backends.triton.tuning import Tile, tuned
 
-COLUMNS = 128  # of the weight in a tile that has every stream; fp32 matmuls, which keep more in registers, take half
+ROW_TILE = 32
+FUSED_STREAMS = 4
 PIECE = 2048  # Columns that one program sums: wide streams fill the GPU even with few tokens.
 
 
-def row_tile(rows: int) -> int:
-    return 16 if rows <= 16 else 32
+def fuses(n: int, rows: int) -> bool:
+    """Whether a thread has the registers for all the streams and all the weight's rows at once."""
+    return n <= FUSED_STREAMS and rows <= ROW_TILE
+
+
+def parts(dtype: torch.dtype) -> int:
+    return 1 if dtype == torch.float32 else 2
+
+
+def new_operand(x: Tensor, length: int, rows: int) -> Tensor:
+    """For `length` lines of `rows` fp32 numbers that meet the streams x in a matmul: whole tiles, and in halves."""
+    dtype = torch.float32 if x.dtype == torch.float32 else torch.bfloat16
+    return x.new_empty(length, ceil_div(rows, ROW_TILE) * ROW_TILE * parts(x.dtype), dtype=dtype)
 
 
 def stream_sizes(x: Tensor, weight: Tensor, *_: Any) -> tuple[Any, ...]:
     return x.dtype, x.shape[1], x.shape[2], len(weight)
 
 
-def stream_tile(dtype: torch.dtype, n: int, rows: int, tokens: int, warps: int, narrower: int = 1) -> Tile:
-    """A tile with the same BD columns of every stream."""
-    padded, columns = power_of_two(n), COLUMNS // narrower // (2 if dtype == torch.float32 else 1)
-    shape = {"BR": row_tile(rows), "BT": tokens, "BD": max(columns // padded, 16), "num_warps": warps}
-    return {"N": n, "NP": padded, "ROWS": rows, **shape}
+def constants(dtype: torch.dtype, rows: int) -> Tile:
+    return {"ROWS": rows, "BR": ROW_TILE, "PARTS": parts(dtype)}
+
+
+def _operand(x: Tensor, weight: Tensor) -> Tensor:
+    """The weight, transposed. Splitting it once spares every program the work, and lets it be loaded ahead."""
+    rows, width = weight.shape
+    out = new_operand(x, width, rows)
+    grid = ceil_div(width, 2 * fragments.WIDTH), ceil_div(rows, ROW_TILE)
+    launch(operand_kernel, grid, weight, out, width, BD=2 * fragments.WIDTH, **constants(x.dtype, rows))
+    return out
 
 
 def _flat_tiles(dtype: torch.dtype, n: int, dim: int, rows: int) -> list[Tile]:
     # Loads at a width that is no multiple of 16 are not vectorised, and a wide tile's addresses would spill.
-    columns = COLUMNS // (8 if dtype == torch.float32 or n * dim % 16 else 2)
-    shapes = (64, columns, 4), (128, columns, 8), (64, 2 * columns, 8)
-    return [{"BR": row_tile(rows), "BT": t, "BD": d, "num_warps": warps} for t, d, warps in shapes]
+    columns = fragments.WIDTH // 2 if dtype == torch.float32 or n * dim % 16 else 2 * fragments.WIDTH
+    return [{**constants(dtype, rows), "BT": 16 * warps, "BD": columns, "num_warps": warps} for warps in (4, 8)]
 
 
 @tuned(_flat_tiles, stream_sizes)
@@ -46,16 +67,14 @@ def project(shape: Tile, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     tokens, (rows, width) = len(x), weight.shape
     pieces = ceil_div(width, PIECE)
     products, squares = weight.new_empty(pieces, tokens, rows), weight.new_empty(pieces, tokens)
-    grid = ceil_div(tokens, shape["BT"]) * ceil_div(rows, shape["BR"]), pieces
-    launch(project_kernel, grid, x, weight, products, squares, tokens, width, ROWS=rows, PIECE=PIECE, **shape)
+    grid = ceil_div(tokens, shape["BT"]) * ceil_div(rows, ROW_TILE), pieces
+    launch(project_kernel, grid, x, _operand(x, weight), products, squares, tokens, width, PIECE=PIECE, **shape)
     return products, squares
 
 
 def _writing_tiles(dtype: torch.dtype, n: int, dim: int, rows: int) -> list[Tile]:
-    # One stage: loads ahead would take a buffer of shared memory for each stream and stage.
-    tokens = 64 if n <= 8 else 16
-    shapes = (tokens, 8), (tokens, 8, 2), (tokens, 4, 2)
-    return [stream_tile(dtype, n, rows, *shape) | {"num_stages": 1} for shape in shapes]
+    shape = {**constants(dtype, rows), "N": n, "DIM": dim, "BT": 32 * parts(dtype)}
+    return [{**shape, "BD": fragments.WIDTH * parts(dtype) // 2, "STAGES": stages} for stages in (3, 2)]
 
 
 @tuned(_writing_tiles, stream_sizes)
@@ -70,44 +89,53 @@ def write_project(
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """In one pass: `project`'s results for the streams as written; those streams; and their sum weighted by `pre`.
 
-    Without y nothing is written, and x itself is projected. Without `pre` there is no sum.
+    Without y nothing is written, and x itself is projected. Without `pre` there is no sum. Only for sizes that `fuses`.
     """
-    (tokens, _, dim), rows, piece = x.shape, len(weight), PIECE // shape["NP"]
+    (tokens, _, dim), piece = x.shape, PIECE // FUSED_STREAMS
     pieces = ceil_div(dim, piece)
-    products, squares = weight.new_empty(pieces, tokens, rows), weight.new_empty(pieces, tokens)
+    products, squares = weight.new_empty(pieces, tokens, len(weight)), weight.new_empty(pieces, tokens)
     written, h = None if y is None else x.new_empty(x.shape), None if pre is None else x.new_empty(tokens, dim)
-    grid = ceil_div(tokens, shape["BT"]) * ceil_div(rows, shape["BR"]), pieces
-    tensors = x, weight, y, post, res, pre, products, squares, written, h
-    launch(write_project_kernel, grid, *tensors, tokens, dim, PIECE=piece, **shape)
+    tensors = x, _operand(x, weight), y, post, res, pre, products, squares, written, h
+    launch(write_project_kernel, (ceil_div(tokens, shape["BT"]), pieces), *tensors, tokens, PIECE=piece, **shape)
     return products, squares, written, h
+
+
+@triton.jit
+def operand_kernel(weight, out, width, ROWS: tl.constexpr, BR: tl.constexpr, PARTS: tl.constexpr, BD: tl.constexpr):
+    d, k = span(tl.program_id(0), BD)[:, None], span(tl.program_id(1), BR * PARTS)[None, :]
+    values = fetch(weight + number_at(k, PARTS) * width + d, (number_at(k, PARTS) < ROWS) & (d < width))
+    if PARTS == 2:
+        values = half(values, low_at(k) == 1)
+    tl.store(out + d * tl.cdiv(ROWS, BR) * BR * PARTS + k, values, d < width)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def project_kernel(
     x,
-    weight,
+    operand,
     products,
     squares,
     tokens,
     width,
     ROWS: tl.constexpr,
-    PIECE: tl.constexpr,
     BR: tl.constexpr,
+    PARTS: tl.constexpr,
+    PIECE: tl.constexpr,
     BT: tl.constexpr,
     BD: tl.constexpr,
 ):
     ROW_TILES: tl.constexpr = (ROWS + BR - 1) // BR
     own_rows, piece = tl.program_id(0) % ROW_TILES, tl.program_id(1)
-    t, r = span(tl.program_id(0) // ROW_TILES, BT)[:, None], span(own_rows, BR)[None, :]
-    product, square = tl.zeros((BT, BR), tl.float32), tl.zeros((BT, BD), tl.float32)
+    t, k = span(tl.program_id(0) // ROW_TILES, BT)[:, None], span(own_rows, BR * PARTS)[None, :]
+    product, square = tl.zeros((BT, BR * PARTS), tl.float32), tl.zeros((BT, BD), tl.float32)
     for start in range(0, tl.minimum(PIECE, width - piece * PIECE), BD):
         d = piece * PIECE + start + tl.arange(0, BD)
         v = tl.load(x + t * width + d[None, :], (t < tokens) & (d[None, :] < width), other=0.0)
-        w = fetch(weight + r * width + d[:, None], (r < ROWS) & (d[:, None] < width))
-        product = dot(v, w, product, x.dtype.element_ty)
+        w = tl.load(operand + d[:, None].to(tl.int64) * (ROW_TILES * BR * PARTS) + k, d[:, None] < width, other=0.0)
+        product = dot(v, w, product)
         square += v.to(tl.float32) * v.to(tl.float32)
-    at = piece.to(tl.int64) * tokens + t
-    tl.store(products + at * ROWS + r, product, (t < tokens) & (r < ROWS))
+    at, r = piece.to(tl.int64) * tokens + t, span(own_rows, BR)[None, :]
+    tl.store(products + at * ROWS + r, add_halves(product, PARTS), (t < tokens) & (r < ROWS))
     if own_rows == 0:
         tl.store(squares + at, tl.sum(square, 1, keep_dims=True), t < tokens)
 
@@ -115,7 +143,7 @@ def project_kernel(
 @triton.jit(do_not_specialize=["tokens"])
 def write_project_kernel(
     x,
-    weight,
+    operand,
     y,
     post,
     res,
@@ -125,43 +153,65 @@ def write_project_kernel(
     written,
     h,
     tokens,
-    dim,
     N: tl.constexpr,
-    NP: tl.constexpr,
+    DIM: tl.constexpr,
     ROWS: tl.constexpr,
-    PIECE: tl.constexpr,
     BR: tl.constexpr,
+    PARTS: tl.constexpr,
+    PIECE: tl.constexpr,
     BT: tl.constexpr,
     BD: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
-    """A program has PIECE columns of every stream of BT tokens. Of those that share them, the first stores them."""
+    """A program has PIECE columns of every stream of BT tokens. Each stream is a tile [BT, BD] of its own."""
     DTYPE: tl.constexpr = x.dtype.element_ty
-    ROW_TILES: tl.constexpr = (ROWS + BR - 1) // BR
-    own_rows, piece = tl.program_id(0) % ROW_TILES, tl.program_id(1)
-    block, r = span(tl.program_id(0) // ROW_TILES, BT), span(own_rows, BR)[None, :]
-    t, j, flat = block[:, None, None], tl.arange(0, NP)[None, :, None], tl.arange(0, NP * BD)[:, None]
-    lines = (t < tokens) & (j < N)
+    piece, first = tl.program_id(1), tl.program_id(0).to(tl.int64) * BT
+    t = first + tl.arange(0, BT)[:, None]
+    live = t < tokens
+    if y is not None:
+        posts, mixing = coefficients_of(post, t, live, N), coefficients_of(res, t, live, N * N)
+    if pre is not None:
+        pres = coefficients_of(pre, t, live, N)
+    # The matmul sums over the streams' tiles side by side.
+    k = tl.arange(0, (2 if N == 2 else 4) * BD)[:, None]
+    stream, column = k // BD, tile_column(k % BD) if PARTS == 2 else k % BD
+    weights = operand + (stream * DIM + column).to(tl.int64) * (BR * PARTS) + tl.arange(0, BR * PARTS)[None, :]
     product, square = tl.zeros((BT, BR), tl.float32), tl.zeros((BT, BD), tl.float32)
-    for step in range(0, tl.minimum(PIECE, dim - piece * PIECE), BD):
+    for step in tl.range(0, tl.minimum(PIECE, DIM - piece * PIECE), BD, num_stages=STAGES):
         start = piece * PIECE + step
-        d = start + tl.arange(0, BD)[None, None, :]
-        at, plane = (t * N + j) * dim + d, (t < tokens) & (d < dim)
-        if y is None:
-            v = tl.load(x + at, lines & plane, other=0.0)
-        else:
-            total = fetch(post + t * N + j, lines) * fetch(y + t * dim + d, plane)
-            for i in tl.static_range(N):
-                total += fetch(res + (t * N + i) * N + j, lines) * fetch(x + (t * N + i) * dim + d, plane)
-            v = narrow(tl.where(lines & plane, total, 0.0), DTYPE)
-            tl.store(written + at, v, lines & plane & (own_rows == 0))
-        wide = v.to(tl.float32)
+        d = start + tl.arange(0, BD)[None, :]
+        mask = live & within(d, DIM, BD)
+        w = tl.load(
+            weights + start.to(tl.int64) * (BR * PARTS), (stream < N) & within(start + column, DIM, BD), other=0.0
+        )
+        streams = streams_of(x, t, d, mask, DIM, N)
+        if y is not None:
+            branch = fetch(y + t * DIM + d, mask)
+        summed, tiles = tl.zeros((BT, BD), tl.float32), ()
+        for j in tl.static_range(N):
+            if y is None:
+                v = streams[j]
+            else:
+                total = posts[j] * branch
+                for i in tl.static_range(N):
+                    total += mixing[i * N + j] * streams[i].to(tl.float32)
+                v = narrow(total, DTYPE)
+                tl.store(written + (t * N + j) * DIM + d, v, mask)
+            wide = v.to(tl.float32)
+            square += wide * wide
+            if pre is not None:
+                summed += pres[j] * wide
+            tiles += (to_matmul(v) if PARTS == 2 else v,)
         if pre is not None:
-            summed = tl.sum(fetch(pre + t * N + j, lines) * wide, 1, keep_dims=True)
-            put(h + t * dim + d, summed, plane & (own_rows == 0))
-        square += tl.sum(wide * wide, 1)
-        inside = (r < ROWS) & (flat // BD < N) & (start + flat % BD < dim)
-        w = fetch(weight + (r * N + flat // BD) * dim + start + flat % BD, inside)
-        product = dot(tl.reshape(v, (BT, NP * BD)), w, product, DTYPE)
-    place, live = piece.to(tl.int64) * tokens + block, block < tokens
-    tl.store(products + place[:, None] * ROWS + r, product, live[:, None] & (r < ROWS))
-    tl.store(squares + place, tl.sum(square, 1), live & (own_rows == 0))
+            put(h + t * DIM + d, summed, mask)
+        joined = side_by_side(tiles[0], tiles[1])
+        if N > 2:
+            joined = side_by_side(joined, side_by_side(tiles[2], tiles[3] if N == 4 else tl.zeros_like(tiles[2])))
+        # Adding here waits for the matmul. Left running, it has been reported to read registers that were reused.
+        product += add_halves(dot(joined, w, tl.zeros((BT, BR * PARTS), tl.float32)), PARTS)
+    place = piece.to(tl.int64) * tokens
+    tl.store(squares + place + t, tl.sum(square, 1, keep_dims=True), live)
+    if PARTS == 2:
+        t = first + tile_rows(BT)[:, None]
+    r = tl.arange(0, BR)[None, :]
+    tl.store(products + (place + t) * ROWS + r, product, (t < tokens) & (r < ROWS))

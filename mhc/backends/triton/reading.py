@@ -1,7 +1,8 @@
 """A connection's read: two passes over the streams each way, and between them a small kernel for the coefficients.
 
 The write before the read joins its first pass, and that write's backward joins its last. In the single-pass form the
-branch's input does not wait for the coefficients, so forward is that one pass.
+branch's input does not wait for the coefficients, so forward is that one pass. With more than 4 streams the write has
+a pass of its own.
 """
 
 from typing import Any
@@ -10,12 +11,12 @@ from torch import Tensor
 
 from mhc.backends.interface import Mixing
 from mhc.backends.triton.coefficients import coefficients_backward_kernel, coefficients_kernel
-from mhc.backends.triton.doubly_stochastic import matrix_tiles
-from mhc.backends.triton.projection import project, write_project
+from mhc.backends.triton.doubly_stochastic import matrix_tile
+from mhc.backends.triton.projection import constants, fuses, new_operand, project, write_project
 from mhc.backends.triton.projection_backward import project_backward
-from mhc.backends.triton.streams import collapse, overlaps
+from mhc.backends.triton.streams import collapse, overlaps, write
 from mhc.backends.triton.tiles import launch, power_of_two, row_blocks
-from mhc.backends.triton.tuning import Tile, tuned
+from mhc.backends.triton.tuning import Tile
 
 
 def read(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing) -> tuple[Tensor, ...]:
@@ -51,14 +52,15 @@ def write_read(
     scale: Tensor,
     mixing: Mixing,
 ) -> tuple[Any, ...]:
-    if y is None and last_pre is None:
-        (products, squares), written, h = project(x, weight), None, None
-    else:
+    if fuses(x.shape[1], len(weight)) and (y is not None or last_pre is not None):
         products, squares, written, h = write_project(x, weight, y, last_post, last_res, last_pre)
+    else:
+        written, h = None if y is None else write(x, y, last_post, last_res), None
+        products, squares = project(x if written is None else written, weight)
     pre, *rest = coefficients(x, bias, mixing, scale, products, squares)
-    if last_pre is None:
-        return written, collapse(x if written is None else written, pre), None, *rest
-    return written, h, pre, *rest
+    if h is None:
+        h = collapse(x if written is None else written, pre if last_pre is None else last_pre)
+    return written, h, None if last_pre is None else pre, *rest
 
 
 def write_read_backward(
@@ -78,30 +80,28 @@ def write_read_backward(
     dmixed: Tensor | None,
     mixing: Mixing,
 ) -> tuple[Any, ...]:
-    through_h, dres = overlaps(x, dh, dmixed, dres)
+    through_h, through_mixing = overlaps(x, dh, dmixed)
+    if through_mixing is not None:
+        dres = through_mixing if dres is None else dres + through_mixing
+    elif dres is None:
+        dres = dpost.new_zeros(*dpost.shape, x.shape[1])
     grads = through_h if dpre is None else dpre, dpost, dres
-    pre, res, dlogits, dproduct, dscale, dnorm = coefficients_backward(x, bias, mixing, scale, z, inv_rms, *grads)
-    mixed = dh, dmixed, pre if last_pre is None else last_pre, res
-    dx, dweight, dy, dlast_post = project_backward(x, weight, y, last_post, *mixed, dproduct, dnorm)
-    return dx, dweight, dlogits.sum(0), dscale.sum(0), dy, dlast_post, None if last_pre is None else through_h
+    pre, res, *rest = coefficients_backward(x, bias, mixing, scale, z, inv_rms, *grads)
+    results = project_backward(x, weight, y, last_post, dh, dmixed, pre if last_pre is None else last_pre, res, *rest)
+    return *results, None if last_pre is None else through_h
 
 
-def _tiles(n: int, rows: int, kind: str) -> list[Tile]:
+def _tile(n: int, rows: int, kind: str) -> Tile:
     shares = power_of_two(rows - 2 * n) if kind == "lite" else 1
-    tiles = matrix_tiles(n, min(1024 // (shares * power_of_two(n)), 32))
-    return [{**tile, "KIND": kind, "ROWS": rows, "SHARES": shares} for tile in tiles]
+    return {**matrix_tile(n, min(1024 // (shares * power_of_two(n)), 32)), "KIND": kind, "ROWS": rows, "SHARES": shares}
 
 
-def _sizes(x: Tensor, bias: Tensor, mixing: Mixing, *_: Tensor) -> tuple[Any, ...]:
-    return x.shape[1], len(bias), mixing.kind
-
-
-@tuned(_tiles, _sizes)
 def coefficients(
-    shape: Tile, x: Tensor, bias: Tensor, mixing: Mixing, scale: Tensor, products: Tensor, squares: Tensor
+    x: Tensor, bias: Tensor, mixing: Mixing, scale: Tensor, products: Tensor, squares: Tensor
 ) -> tuple[Tensor, ...]:
     """pre, post, res, z and inv_rms, from `project`'s results."""
     (tokens, n, dim), new = x.shape, bias.new_empty
+    shape = _tile(n, len(bias), mixing.kind)
     z, inv_rms, pre, post, res = new(tokens, len(bias)), new(tokens), new(tokens, n), new(tokens, n), new(tokens, n, n)
     tensors = products, squares, bias, scale, z, inv_rms, pre, post, res
     numbers = tokens, len(products), n * dim, mixing.iters, float(mixing.eps), float(mixing.norm_eps)
@@ -109,15 +109,16 @@ def coefficients(
     return pre, post, res, z, inv_rms
 
 
-@tuned(_tiles, _sizes)
 def coefficients_backward(
-    shape: Tile, x: Tensor, bias: Tensor, mixing: Mixing, scale: Tensor, z: Tensor, inv_rms: Tensor, *grads: Tensor
+    x: Tensor, bias: Tensor, mixing: Mixing, scale: Tensor, z: Tensor, inv_rms: Tensor, *grads: Tensor
 ) -> tuple[Tensor, ...]:
-    """From the gradients of pre, post and res: pre and res again, and each token's dlogits, dproduct, dscale, dnorm."""
-    (tokens, n, dim), new = x.shape, bias.new_empty
+    """From the gradients of pre, post and res: pre and res again, dproduct, dnorm, and shares of dbias and dscale."""
+    (tokens, n, dim), rows, new = x.shape, len(bias), bias.new_empty
+    shape = _tile(n, rows, mixing.kind) | constants(x.dtype, rows)
+    grid = row_blocks(tokens, shape)
     sums = new(tokens, mixing.iters, 2, n) if mixing.kind == "mhc" else None
-    results = new(tokens, n), new(tokens, n, n), new(z.shape), new(z.shape), new(tokens, len(scale)), new(tokens)
+    by_token = new(tokens, n), new(tokens, n, n), new_operand(x, tokens, rows), new(tokens)
+    results = *by_token, new(*grid, rows), new(*grid, len(scale))
     tensors = z, inv_rms, bias, scale, *grads, sums, *results
-    numbers = tokens, n * dim, mixing.iters, float(mixing.eps)
-    launch(coefficients_backward_kernel, row_blocks(tokens, shape), *tensors, *numbers, **shape)
+    launch(coefficients_backward_kernel, grid, *tensors, tokens, n * dim, mixing.iters, float(mixing.eps), **shape)
     return results

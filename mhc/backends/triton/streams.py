@@ -1,6 +1,7 @@
 """Weighted sums of the streams, and their gradients. Each kernel passes over its tensors once.
 
-A tile is [NP, BT, BD]. With the streams first, a thread holds all of them for its columns.
+Each stream is a tile [BT, BD] of its own, so a thread holds all of them for its columns, and sums over the streams
+need no shared memory.
 """
 
 import torch
@@ -14,11 +15,15 @@ from mhc.backends.triton.tuning import Tile, tuned
 
 
 def _tiles(dtype: torch.dtype, n: int, dim: int) -> list[Tile]:
-    """In the first two a warp spans the tile's width, 16 bytes a thread, so sums along it need no shared memory."""
+    """A warp spans the tile's width, 16 bytes a thread, so sums along it need no shared memory either."""
+    warp = 32 * 16 // dtype.itemsize
+    return [{"N": n, **tile(dim, warps * warp, warp), "num_warps": warps} for warps in (4, 8)]
+
+
+def _overlap_tiles(dtype: torch.dtype, n: int, dim: int) -> list[Tile]:
     warp, padded = 32 * 16 // dtype.itemsize, power_of_two(n)
-    size = 16 * warp // max(padded, 4)
-    shapes = tile(dim, size, warp), tile(dim, 2 * size, warp) | {"num_warps": 8}, tile(dim, size, 4 * warp)
-    return [{"N": n, "NP": padded, **shape} for shape in shapes]
+    size = 4 * warp // max(padded, 4)
+    return [{"N": n, "NP": padded, **tile(dim, warps * size, warp), "num_warps": warps} for warps in (4, 8)]
 
 
 @tuned(_tiles, row_sizes)
@@ -35,10 +40,10 @@ def write_backward(shape: Tile, grad: Tensor, y: Tensor, post: Tensor) -> tuple[
     return dy, dpost
 
 
-@tuned(_tiles, row_sizes)
+@tuned(_overlap_tiles, row_sizes)
 def mix_backward(shape: Tile, grad: Tensor, x: Tensor, res: Tensor) -> tuple[Tensor, Tensor]:
     (tokens, _, dim), dx, dres = x.shape, x.new_empty(x.shape), res.new_empty(res.shape)
-    launch(overlap_kernel, row_blocks(tokens, shape), x, grad, None, None, res, dx, None, dres, tokens, dim, **shape)
+    launch(overlap_kernel, row_blocks(tokens, shape), x, grad, None, res, dx, None, dres, tokens, dim, **shape)
     return dx, dres
 
 
@@ -51,46 +56,81 @@ def collapse(shape: Tile, x: Tensor, pre: Tensor) -> Tensor:
     return h
 
 
-@tuned(_tiles, row_sizes)
-def overlaps(shape: Tile, x: Tensor, dh: Tensor, dmixed: Tensor | None, dres: Tensor | None) -> tuple[Tensor, Tensor]:
-    """pre's gradient [T, n], and res's whole gradient [T, n, n]: `dres` plus what comes through the mixing."""
-    (tokens, n, dim), grid = x.shape, row_blocks(len(x), shape)
-    dpre, whole = x.new_empty(tokens, n, dtype=torch.float32), x.new_empty(tokens, n, n, dtype=torch.float32)
-    launch(overlap_kernel, grid, x, dmixed, dh, dres, None, None, dpre, whole, tokens, dim, **shape)
-    return dpre, whole
+@tuned(_overlap_tiles, row_sizes)
+def overlaps(shape: Tile, x: Tensor, dh: Tensor, dmixed: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """pre's gradient [T, n], and what comes to res [T, n, n] through the mixing, if anything does."""
+    tokens, n, dim = x.shape
+    dpre = x.new_empty(tokens, n, dtype=torch.float32)
+    dres = None if dmixed is None else dpre.new_empty(tokens, n, n)
+    launch(overlap_kernel, row_blocks(tokens, shape), x, dmixed, dh, None, None, dpre, dres, tokens, dim, **shape)
+    return dpre, dres
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def write_kernel(
-    x, y, post, res, out, tokens, dim, N: tl.constexpr, NP: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr
-):
-    t, d = own_tile(dim, BT, BD)
-    j, t, d = tl.arange(0, NP)[:, None, None], t[None, :, None], d[None, None, :]
-    lines, plane = (j < N) & (t < tokens), (t < tokens) & (d < dim)
-    total = fetch(post + t * N + j, lines) * fetch(y + t * dim + d, plane)
+@triton.jit
+def streams_of(x, t, d, mask, dim, N: tl.constexpr):
+    """From x [T, N, dim], a tuple of N tiles, in x's dtype."""
+    first, tiles = x + t * (N * dim) + d, ()
     for i in tl.static_range(N):
-        total += fetch(res + (t * N + i) * N + j, lines) * fetch(x + (t * N + i) * dim + d, plane)
-    put(out + (t * N + j) * dim + d, total, lines & plane)
+        tiles += (tl.load(first + i * dim, mask, other=0.0),)
+    return tiles
+
+
+@triton.jit
+def coefficients_of(values, t, live, COUNT: tl.constexpr):
+    """From values [T, COUNT], a tuple of COUNT columns [BT, 1]."""
+    columns = ()
+    for i in tl.static_range(COUNT):
+        columns += (fetch(values + t * COUNT + i, live),)
+    return columns
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def collapse_kernel(
-    x, weights, y, out, products, tokens, dim, N: tl.constexpr, NP: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr
-):
+def write_kernel(x, y, post, res, out, tokens, dim, N: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr):
+    t, d = own_tile(dim, BT, BD)
+    t, d = t[:, None], d[None, :]
+    live, mask = t < tokens, (t < tokens) & (d < dim)
+    streams, branch = streams_of(x, t, d, mask, dim, N), fetch(y + t * dim + d, mask)
+    for j in tl.range(N, loop_unroll_factor=min(N, 4)):
+        total = fetch(post + t * N + j, live) * branch
+        for i in tl.static_range(N):
+            total += fetch(res + (t * N + i) * N + j, live) * streams[i].to(tl.float32)
+        put(out + (t * N + j) * dim + d, total, mask)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def collapse_kernel(x, weights, y, out, products, tokens, dim, N: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr):
     """`out = sum_i weights[i] * x[i]`; and, if y is given, `products[i] = x[i] . y`."""
-    i, t = tl.arange(0, NP)[:, None, None], span(tl.program_id(0), BT)[None, :, None]
-    lines = (i < N) & (t < tokens)
-    weight = fetch(weights + t * N + i, lines)
-    product = tl.zeros((NP, BT, 1), tl.float32)
+    t = span(tl.program_id(0), BT)[:, None]
+    live = t < tokens
+    factors, sums = coefficients_of(weights, t, live, N), _no_sums(BT, N)
     for start in range(0, dim, BD):
-        d = start + tl.arange(0, BD)[None, None, :]
-        plane = (t < tokens) & (d < dim)
-        streams = fetch(x + (t * N + i) * dim + d, lines & plane)
-        put(out + t * dim + d, tl.sum(weight * streams, 0, keep_dims=True), plane)
+        d = start + tl.arange(0, BD)[None, :]
+        mask = live & (d < dim)
+        streams, total = streams_of(x, t, d, mask, dim, N), tl.zeros((BT, BD), tl.float32)
         if y is not None:
-            product += tl.sum(streams * fetch(y + t * dim + d, plane), 2, keep_dims=True)
+            sums = _add_overlaps(sums, streams, fetch(y + t * dim + d, mask))
+        for i in tl.static_range(N):
+            total += factors[i] * streams[i].to(tl.float32)
+        put(out + t * dim + d, total, mask)
     if y is not None:
-        tl.store(products + t * N + i, product, lines)
+        for i in tl.static_range(N):
+            tl.store(products + t * N + i, sums[i], live)
+
+
+@triton.jit
+def _no_sums(BT: tl.constexpr, N: tl.constexpr):
+    sums = ()
+    for _ in tl.static_range(N):
+        sums += (tl.zeros((BT, 1), tl.float32),)
+    return sums
+
+
+@triton.jit
+def _add_overlaps(sums, streams, other):
+    added = ()
+    for i in tl.static_range(len(sums)):
+        added += (sums[i] + tl.sum(streams[i].to(tl.float32) * other, 1, keep_dims=True),)
+    return added
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -98,7 +138,6 @@ def overlap_kernel(
     x,
     dmixed,
     dh,
-    dres_given,
     res,
     dx,
     dpre,
@@ -110,9 +149,9 @@ def overlap_kernel(
     BT: tl.constexpr,
     BD: tl.constexpr,
 ):
-    """`dres[i, j] = dres_given[i, j] + x[i] . dmixed[j]`, `dpre[i] = x[i] . dh`, `dx[i] = sum_j res[i, j] * dmixed[j]`.
+    """`dres[i, j] = x[i] . dmixed[j]`, `dpre[i] = x[i] . dh`, `dx[i] = sum_j res[i, j] * dmixed[j]`.
 
-    A term or a result is left out where one of its tensors is None.
+    A result is left out where one of its tensors is None. Here one tile [NP, BT, BD] has all of x's streams.
     """
     i, t = tl.arange(0, NP)[:, None, None], span(tl.program_id(0), BT)[None, :, None]
     column, lines = tl.arange(0, NP)[None, None, :], (i < N) & (t < tokens)
@@ -134,7 +173,5 @@ def overlap_kernel(
                 put(dx + (t * N + i) * dim + d, unmixed, lines & plane)
     if dh is not None:
         tl.store(dpre + t * N + i, with_dh, lines)
-    at, mask = (t * N + i) * N + column, lines & (column < N)
-    if dres_given is not None:
-        with_mixed += fetch(dres_given + at, mask)
-    tl.store(dres + at, with_mixed, mask)
+    if dmixed is not None:
+        tl.store(dres + (t * N + i) * N + column, with_mixed, lines & (column < N))

@@ -80,3 +80,9 @@ def own_tile(dim, BT: tl.constexpr, BD: tl.constexpr):
     """This program's rows [BT] and columns [BD]. Neighbouring programs go along a row."""
     across = tl.cdiv(dim, BD)
     return span(tl.program_id(0) // across, BT), tl.program_id(0) % across * BD + tl.arange(0, BD)
+
+
+@triton.jit
+def within(d, DIM: tl.constexpr, BD: tl.constexpr):
+    """`d < DIM`, for the columns of a tile that starts below DIM. It costs nothing if every tile is whole."""
+    return d < DIM if DIM % BD else tl.full(d.shape, True, tl.int1)

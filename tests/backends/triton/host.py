@@ -33,7 +33,7 @@ def hosted(wide_tiles=True):
         _remember_types(patch)
         patch.setenv("TRITON_INTERPRET", "1")
         if wide_tiles:
-            patch.setattr("mhc.backends.triton.projection.COLUMNS", 1024)
+            patch.setattr("mhc.backends.triton.fragments.WIDTH", 256)
         yield "cpu"
 
 
