@@ -97,6 +97,8 @@ class ReduceStreams(KeepsFloat32):
 
     def forward(self, x: Tensor) -> Tensor:
         check_streams(x, self.streams, self.dim)
+        if not self.learned and x.is_cuda:  # A GPU's mean sums in fp32 as it reads: one pass each way.
+            return x.mean(-2)
         wide = x.to(compute_dtype(x.dtype))
         if not self.learned:
             # Unlike mean's, this backward divides before it spreads over the streams.

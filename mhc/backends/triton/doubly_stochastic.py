@@ -11,11 +11,14 @@ from mhc.backends.triton.arithmetic import fetch
 from mhc.backends.triton.tiles import launch, power_of_two, row_blocks, span
 from mhc.backends.triton.tuning import Tile
 
+WARP_ENTRIES = 128
 
-def matrix_tile(n: int, most_tokens: int = 32) -> Tile:
-    """These kernels move a few hundred bytes a token, so their tile is not worth tuning."""
+
+def matrix_tile(n: int, warps: int = 1, most_tokens: int = 32) -> Tile:
+    """One warp's sums need no shared memory. These kernels move so few bytes that the tile is not worth tuning."""
     padded = max(power_of_two(n), 2)
-    return {"N": n, "NP": padded, "BT": max(min(512 // padded**2, most_tokens), 1)}
+    tokens = max(min(warps * WARP_ENTRIES // padded**2, most_tokens), 1)
+    return {"N": n, "NP": padded, "BT": tokens, "num_warps": warps}
 
 
 def sinkhorn(logits: Tensor, iters: int, eps: float) -> Tensor:

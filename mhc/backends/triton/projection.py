@@ -74,7 +74,8 @@ def project(shape: Tile, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def _writing_tiles(dtype: torch.dtype, n: int, dim: int, rows: int) -> list[Tile]:
     shape = {**constants(dtype, rows), "N": n, "DIM": dim, "BT": 32 * parts(dtype)}
-    return [{**shape, "BD": fragments.WIDTH * parts(dtype) // 2, "STAGES": stages} for stages in (3, 2)]
+    stages = (2,) if dtype == torch.float16 else (3, 2)  # fp16 also keeps a TF32 copy in shared memory.
+    return [{**shape, "BD": fragments.WIDTH * parts(dtype) // 2, "STAGES": each} for each in stages]
 
 
 @tuned(_writing_tiles, stream_sizes)
@@ -176,7 +177,7 @@ def write_project_kernel(
     k = tl.arange(0, (2 if N == 2 else 4) * BD)[:, None]
     stream, column = k // BD, tile_column(k % BD) if PARTS == 2 else k % BD
     weights = operand + (stream * DIM + column).to(tl.int64) * (BR * PARTS) + tl.arange(0, BR * PARTS)[None, :]
-    product, square = tl.zeros((BT, BR), tl.float32), tl.zeros((BT, BD), tl.float32)
+    product, square = tl.zeros((BT, BR), tl.float32), tl.zeros((BT, 4), tl.float32)
     for step in tl.range(0, tl.minimum(PIECE, DIM - piece * PIECE), BD, num_stages=STAGES):
         start = piece * PIECE + step
         d = start + tl.arange(0, BD)[None, :]
@@ -198,7 +199,7 @@ def write_project_kernel(
                 v = narrow(total, DTYPE)
                 tl.store(written + (t * N + j) * DIM + d, v, mask)
             wide = v.to(tl.float32)
-            square += wide * wide
+            square += tl.sum(tl.reshape(wide * wide, (BT, 4, BD // 4)), 2)  # within each of a row's 4 threads
             if pre is not None:
                 summed += pres[j] * wide
             tiles += (to_matmul(v) if PARTS == 2 else v,)

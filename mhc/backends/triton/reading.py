@@ -93,7 +93,8 @@ def write_read_backward(
 
 def _tile(n: int, rows: int, kind: str) -> Tile:
     shares = power_of_two(rows - 2 * n) if kind == "lite" else 1
-    return {**matrix_tile(n, min(1024 // (shares * power_of_two(n)), 32)), "KIND": kind, "ROWS": rows, "SHARES": shares}
+    tile = matrix_tile(n, 4, min(1024 // (shares * power_of_two(n)), 32)) if kind == "lite" else matrix_tile(n)
+    return {**tile, "KIND": kind, "ROWS": rows, "SHARES": shares}
 
 
 def coefficients(

@@ -3,6 +3,9 @@
 A tile fixes the order of a kernel's sums. So the choice follows from the dtype and widths, never from the batch, and
 every later process takes it from disk: a resumed run then gives the same bits. Tiles are timed only on made-up
 inputs, in `prepare`. A user's tensors are launched on once.
+
+Timing syncs with the host, so nothing is timed while a CUDA graph is being captured. A kernel first met then takes its
+stored tile, or else the default, which is stored like any other choice.
 """
 
 import functools
@@ -27,7 +30,9 @@ from mhc.backends.interface import Call
 from mhc.files import atomic_write, cache_dir
 
 Tile = dict[str, Any]
-ELEMENTS = 1 << 25  # in the largest input of a timing: more than a GPU's cache holds
+# In the largest input of a timing: enough programs to fill a large GPU twice over, even with four to a multiprocessor.
+ELEMENTS = 1 << 27
+BYTES_PER_ELEMENT = 64  # that a timing may take, with all its other tensors. With less memory free it is made smaller.
 FEWEST_TOKENS, MOST_TOKENS = 1024, 16384
 AGREEMENT = 0.02  # A tile whose results lie further from the first one's has been compiled wrongly.
 
@@ -61,7 +66,7 @@ def tuned(tiles: Callable[..., list[Tile]], sizes: Callable[..., tuple[Any, ...]
 def prepare(backend: ModuleType, call: Call) -> None:
     """Settle the tile of every kernel that calls like this one launch."""
     call = selfcheck.variant(call)
-    if call in _prepared or not _tunes(call.device):
+    if call in _prepared or not _tunes(call.device) or _capturing(call.device):
         return
     _prepared.add(call)
     try:
@@ -89,6 +94,8 @@ def choose(key: tuple[Any, ...], tiles: list[Tile], run: Callable[[Tile], Any]) 
     if tile is None:
         if phase == "looking":
             raise _UntunedError
+        if _capturing(device):
+            _warn("kernels first met during CUDA graph capture keep their default tiles: run a step before capturing")
         tile = _agreed(path, tiles, about, _fastest(tiles, run, device) if phase == "timing" else tiles[0])
     _chosen[key] = tile
     return tile
@@ -96,6 +103,14 @@ def choose(key: tuple[Any, ...], tiles: list[Tile], run: Callable[[Tile], Any]) 
 
 def _tunes(device: torch.device) -> bool:
     return device.type == "cuda" and os.environ.get("MHC_TUNE") != "0"
+
+
+def _capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def _name(device: torch.device) -> str:
@@ -110,7 +125,8 @@ def _seconds(work: Callable[[], Any], device: torch.device) -> float:
 def _large(call: Call) -> Call:
     width = max(call.dim * max(call.streams, call.top_k, 1), call.out_dim, 1)
     bins = call.bins and call.bins._replace(capacity=None)
-    return selfcheck.small(call)._replace(tokens=min(max(ELEMENTS // width, FEWEST_TOKENS), MOST_TOKENS), bins=bins)
+    elements = min(ELEMENTS, _free_bytes(call.device) // BYTES_PER_ELEMENT)
+    return selfcheck.small(call)._replace(tokens=min(max(elements // width, FEWEST_TOKENS), MOST_TOKENS), bins=bins)
 
 
 def _fastest(tiles: list[Tile], run: Callable[[Tile], Any], device: torch.device) -> Tile:

@@ -34,6 +34,7 @@ def hosted(wide_tiles=True):
         patch.setenv("TRITON_INTERPRET", "1")
         if wide_tiles:
             patch.setattr("mhc.backends.triton.fragments.WIDTH", 256)
+            patch.setattr("mhc.backends.triton.doubly_stochastic.WARP_ENTRIES", 512)
         yield "cpu"
 
 
