@@ -26,7 +26,7 @@ from mhc.backends.triton.tiles import ceil_div, launch, power_of_two, span, with
 from mhc.backends.triton.tuning import Tile, tuned
 
 PROGRAMS = 1024  # The tokens are split until there are about this many programs,
-FEWEST_TOKENS = 256  # or each has this few. Every split costs a copy of the weight's gradient.
+FEWEST_TOKENS = 128  # or each has this few. Every split costs a copy of the weight's gradient.
 
 
 def _tiles(dtype: torch.dtype, n: int, dim: int, rows: int) -> list[Tile]:

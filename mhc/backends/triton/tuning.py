@@ -66,7 +66,7 @@ def tuned(tiles: Callable[..., list[Tile]], sizes: Callable[..., tuple[Any, ...]
 def prepare(backend: ModuleType, call: Call) -> None:
     """Settle the tile of every kernel that calls like this one launch."""
     call = selfcheck.variant(call)
-    if call in _prepared or not _tunes(call.device) or _capturing(call.device):
+    if call in _prepared or not _tunes(call.device) or selfcheck.capturing(call.device):
         return
     _prepared.add(call)
     try:
@@ -94,7 +94,7 @@ def choose(key: tuple[Any, ...], tiles: list[Tile], run: Callable[[Tile], Any]) 
     if tile is None:
         if phase == "looking":
             raise _UntunedError
-        if _capturing(device):
+        if selfcheck.capturing(device):
             _warn("kernels first met during CUDA graph capture keep their default tiles: run a step before capturing")
         tile = _agreed(path, tiles, about, _fastest(tiles, run, device) if phase == "timing" else tiles[0])
     _chosen[key] = tile
@@ -103,10 +103,6 @@ def choose(key: tuple[Any, ...], tiles: list[Tile], run: Callable[[Tile], Any]) 
 
 def _tunes(device: torch.device) -> bool:
     return device.type == "cuda" and os.environ.get("MHC_TUNE") != "0"
-
-
-def _capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _free_bytes(device: torch.device) -> int:

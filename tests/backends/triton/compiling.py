@@ -11,8 +11,6 @@ import importlib
 import json
 import pkgutil
 import re
-import subprocess
-import tempfile
 from types import SimpleNamespace
 
 import torch
@@ -22,15 +20,18 @@ from triton.backends.compiler import GPUTarget
 from mhc.backends import triton as backend
 from mhc.backends.interface import KINDS, Bins, Gating, Mixing, part_sizes
 from mhc.backends.triton import matmul, tuning
+from tests.backends.triton import machine_code
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-CAPABILITIES = {"sm_80": (8, 0), "sm_90": (9, 0), "gfx942": (0, 0)}
+CAPABILITIES = {"sm_80": (8, 0), "sm_90": (9, 0), "sm_100": (10, 0), "gfx942": (0, 0)}
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 TOKENS = 8192
+BUDGETED = ("collapse_kernel", "write_project_kernel", "project_backward_kernel")
 
 
 def empty(dtype, *shape):
@@ -138,7 +139,7 @@ USUAL = [
     (quantized, BF16, 4096, "fp8"),
 ]
 MODES = [(dispatch, BF16, 4096, "int8", 64, 1000), (dispatch, BF16, 4096, "int8-static")]
-WIDER = [(fused, FP32, 4096, 4, True, BF16), (matmuls, FP32, 4096)]
+WIDER = [(fused, FP32, 4096, 4, True, BF16), (fused, BF16, 4096, 8), (matmuls, FP32, 4096)]
 # Triton treats 1 as a constant, and vectorises only at multiples of 16.
 ODD = [
     (router, 256, Gating(8, "sigmoid", 8, 4), BF16),
@@ -147,7 +148,6 @@ ODD = [
     (connection, FP16, 1000),
     (connection, FP32, 4096),
     (fused, BF16, 4096, 4, True),
-    (fused, BF16, 4096, 8),
     (apart, FP32, 4096),
     *[(connection, BF16, 4096, 4, kind) for kind in KINDS[1:]],
     (dispatch, FP16, 1000, "int8", 0, None, True),
@@ -166,6 +166,8 @@ def cases(target, everything):
     """Name, the tile's place among the choices, function and arguments."""
     if target == "sm_90":
         plan = [(0, USUAL + MODES + WIDER + ODD), (1, USUAL), (2, USUAL)] if everything else [(0, USUAL + MODES)]
+    elif target == "sm_100" and not everything:
+        plan = [(0, [(fused, BF16, 4096)])]
     else:  # The 8-bit matmuls are the only code that differs between GPUs.
         plan = [(0, USUAL + WIDER if everything else USUAL[-2:])]
     for tile, listed in plan:
@@ -201,17 +203,27 @@ def left_out_of_cache_keys():
     return blind
 
 
+def chains_dots(ttir):
+    """Whether one matmul's result is another's accumulator."""
+    dots = re.findall(r"(%\S+) = tt\.dot %\S+, %\S+, (%[\w#]+)", ttir)
+    assert len(dots) == ttir.count("= tt.dot ")
+    return bool({result for result, _ in dots} & {total for _, total in dots})
+
+
 def resources(compiled):
-    """Registers, and bytes of stack (which is where they spill), for each thread; bytes of shared memory."""
-    found = {"shared": compiled.metadata.shared}
+    """Registers, and bytes of stack (which is where they spill), for each thread; bytes of shared memory.
+
+    For Hopper, also `machine_code.counts`, of the kernels that have a budget or a wgmma.
+    """
+    found = {"shared": compiled.metadata.shared, "chains_dots": chains_dots(compiled.asm["ttir"])}
     if "cubin" in compiled.asm:
-        with tempfile.NamedTemporaryFile() as cubin:
-            cubin.write(compiled.asm["cubin"])
-            cubin.flush()
-            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        usage = machine_code.dump(compiled.asm["cubin"], "-res-usage")
         numbers = {key: int(value) for key, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
         found |= {"registers": numbers["REG"], "spilled": numbers["STACK"] + numbers["LOCAL"]}
         found |= {word: word in compiled.asm["ptx"] for word in ("tf32", "atom.", "fma.rn.f16", ".s8.s8", ".e4m3.e4m3")}
+        if compiled.metadata.target.arch == 90 and (compiled.name in BUDGETED or "wgmma" in compiled.asm["ptx"]):
+            found |= machine_code.counts(compiled.asm["cubin"])
+            found["programs"] = machine_code.programs(found["registers"], found["shared"], compiled.metadata.num_warps)
     return found
 
 

@@ -6,7 +6,7 @@ import tempfile
 
 import triton
 
-REGISTERS, SHARED, WARPS = 65536, 228 << 10, 64  # of one of Hopper's multiprocessors
+REGISTERS, SHARED, WARPS, PROGRAMS = 65536, 228 << 10, 64, 32  # of one of Hopper's multiprocessors
 COPY_BYTES = {"128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}
 
 
@@ -74,7 +74,7 @@ def _written(opcode, operands):
 
 def programs(registers, shared, warps):
     """How many fit one multiprocessor. Registers are given out in eights, and each program costs 1 KiB more."""
-    return min(REGISTERS // (-(-registers // 8) * 8 * 32 * warps), SHARED // (shared + 1024), WARPS // warps)
+    return min(REGISTERS // (-(-registers // 8) * 8 * 32 * warps), SHARED // (shared + 1024), WARPS // warps, PROGRAMS)
 
 
 def counts(cubin):

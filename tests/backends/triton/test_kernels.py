@@ -31,7 +31,7 @@ def assert_same_dispatch(device, x, expert_idx, *settings):
     ("tokens", "n", "dim", "dtype", "kind"),
     [
         (131, 4, 33, FP32, "identity"),  # Two splits of the tokens; the last tile has one column.
-        (35, 5, 17, FP32, "hc"),  # Two tiles of the weight's rows, which take turns at dx.
+        (35, 5, 17, FP32, "hc"),  # Two tiles of the weight's rows, whose gradient has a pass of its own.
         (2, 4, 515, BF16, "hc"),  # Two pieces of the projection.
         (3, 5, 3, FP32, "lite"),
     ],
@@ -46,7 +46,10 @@ def test_read_across_tiles(device, tokens, n, dim, dtype, kind):
     ("tokens", "n", "dim", "dtype", "branch", "single_pass"),
     [
         (66, 3, 17, FP32, FP32, True),  # Two tiles of tokens, and a stream of padding.
-        (35, 5, 3, FP32, BF16, False),  # Two tiles of the weight's rows, of which one stores.
+        (35, 5, 3, FP32, BF16, False),  # Too many streams for one pass.
+        (67, 3, 40, BF16, BF16, False),  # Every row and column of a tile in the tensor cores' order.
+        (3, 2, 33, FP16, FP16, True),
+        (3, 5, 7, BF16, BF16, True),
         pytest.param(2, 4, 515, BF16, BF16, True, marks=pytest.mark.slow),  # Two pieces of the projection.
     ],
     ids=str,
@@ -64,6 +67,25 @@ def test_half_streams_do_not_narrow_the_weight(device, dtype):
     z = backend.read(*(t.to(device) for t in (x, weight, bias, scale)), Mixing("hc"))[3]
     v = x.double().flatten(1)
     assert_near(z, v @ weight.double().T / (v.square().mean(1, keepdim=True) + 1e-6).sqrt(), 1e-5)
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(4, BF16), (2, FP16), (5, BF16)], ids=str)
+def test_half_streams_do_not_narrow_the_backwards_operands(device, n, dtype):
+    """Only post has a gradient, so dx comes from the matmul. A lost low half would round a third of it otherwise."""
+    x, parameters = torch.randn(37, n, 40).to(dtype), reference.parameters(n, 40, "hc")
+    dpost, wide = torch.randn(37, n), [t.double().requires_grad_() for t in (x, *parameters)]
+    v, (weight, bias, scale) = wide[0].flatten(1), wide[1:]
+    z = v @ weight.T / (v.square().mean(1, keepdim=True) + 1e-6).sqrt()
+    dx, *wanted = torch.autograd.grad((scale[1] * z + bias)[:, n : 2 * n], wide, dpost.double())
+
+    inputs = [t.to(device) for t in (x, *parameters)]
+    h, _, _, *saved = backend.read(*inputs, Mixing("hc"))
+    got, *grads = backend.read_backward(
+        *inputs, *saved, torch.zeros_like(h), dpost.to(device), None, None, Mixing("hc")
+    )
+    assert (got.cpu() != dx.to(dtype)).float().mean() < 0.06
+    for grad, want in zip(grads, wanted, strict=True):
+        assert_near(grad, want, 2e-5)
 
 
 @pytest.mark.parametrize(("eps", "spread"), [(1e-6, 30), (0.0, 8)])

@@ -51,6 +51,7 @@ def gpu(device, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "FEWEST_TOKENS", 30)
     monkeypatch.setattr(tuning, "_tunes", lambda device: tunes(torch.device("cuda")))
     monkeypatch.setattr(tuning, "_name", lambda device: gpu.name)
+    monkeypatch.setattr(tuning, "_free_bytes", lambda device: 1 << 40)
     monkeypatch.setattr(tuning, "_seconds", seconds)
     gpu.step = step
     return gpu
@@ -119,6 +120,28 @@ def test_without_a_cache_every_process_takes_the_default(gpu, tmp_path):
     (tmp_path / "tiles").touch()
     with pytest.warns(RuntimeWarning, match="cannot be kept"):
         assert gpu.step() == 64
+
+
+def test_nothing_is_timed_or_tried_during_a_graph_capture(gpu, monkeypatch):
+    monkeypatch.setattr(selfcheck, "capturing", lambda device: True)
+    gpu.before = lambda settings: len(gpu.launches) > 1 and pytest.fail("more than the user's launch was captured")
+    with pytest.warns(RuntimeWarning, match="during CUDA graph capture"):
+        assert (gpu.step(), gpu.timings) == (64, 0)
+
+
+def test_a_graph_capture_takes_the_stored_tile(gpu, monkeypatch):
+    gpu.step()
+    monkeypatch.setattr(selfcheck, "capturing", lambda device: True)
+    assert (gpu.step(), gpu.timings) == (128, 0)
+
+
+@pytest.mark.parametrize(("free", "tokens"), [(60 << 30, 8192), (2 << 30, 2048)])
+def test_a_timing_fills_the_gpu_if_its_memory_allows(device, monkeypatch, free, tokens):
+    """8,192 tokens are 1,024 programs of `write_project`: twice four for each of an H100's 132 multiprocessors."""
+    from mhc.backends.triton import tuning
+
+    monkeypatch.setattr(tuning, "_free_bytes", lambda device: free)
+    assert tuning._large(Call("write_read", torch.device(device), torch.bfloat16, 7, 4096, 4)).tokens == tokens
 
 
 def test_tuning_can_be_turned_off(gpu, monkeypatch):

@@ -81,6 +81,12 @@ def test_the_check_runs_each_kernel_of_the_step(device, monkeypatch, name):
     assert needed - kernels_of(lambda: [trial(backend) for trial in trials]) == set()
 
 
+def test_a_stack_needs_few_kernels(device):
+    """Its first connection has no write to undo, and yet shares the others' backward."""
+    names = [name for name, *_ in kernels_of(trained(connections(mhc.HyperSequential), 3, DIM))]
+    assert (names.count("project_backward_kernel"), len(names)) == (1, 11)
+
+
 @pytest.mark.parametrize("sizes", [{"top_k": 3}, {"dim": DIM}], ids=str)
 def test_a_kernel_that_is_wrong_only_at_the_users_sizes_is_caught(monkeypatch, sizes):
     def combine(rows, dest, weights):
