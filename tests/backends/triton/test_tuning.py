@@ -27,7 +27,7 @@ def gpu(device, tmp_path, monkeypatch):
         if not gpu.before(settings):
             launch(kernel, grid, first, *args, **settings)
         else:
-            for result in args[:1] if kernel is activation.swiglu_kernel else args[2:5]:
+            for result in args[:1] if kernel is activation.swiglu_kernel else filter(torch.is_tensor, args[3:6]):
                 result.zero_()
 
     def seconds(work, device):
