@@ -9,6 +9,7 @@ A back end is a module that only computes: no argument checks, no autograd. It h
     fault(call) -> str | None   optional: a further first-use check, stricter than the comparison with `portable`
     CASTS_WEIGHTS               optional: `grouped_mm` rounds fp32 matrices to its rows' dtype as it goes, and
                                 `grouped_mm_weight` takes the result's dtype
+    add_grouped_mm(out, ...)    optional: adds `grouped_mm`'s result to `out`
     FUSES_EXPERTS               optional: it has `sort_slots`, `quantized_swiglu` and `slot_swiglu_backward`,
                                 `quantized_mm` takes an `order`, and the other matmuls take the counts' running sum
 

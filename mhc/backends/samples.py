@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mhc.backends import portable
 from mhc.backends.interface import OWN_CHOICE, Bins, Call, Gating, Mixing, part_sizes
 
 Trial = Callable[[ModuleType], Sequence[Tensor | None]]
@@ -199,13 +200,32 @@ def _combine(call: Call, draw: Inputs) -> Trial:
 def _swiglu(call: Call, draw: Inputs) -> Trial:
     pre, grad = draw.data(call.tokens, 2 * call.dim), draw.data(call.tokens, call.dim)
     weights, limit = draw.fp32(call.tokens), 1.5 if call.clamped else None
-    return lambda b: [b.swiglu(pre, limit), *b.swiglu_backward(grad, pre, weights, limit)]
+    order = draw.permutation(call.tokens) - 1  # One slot has no row, and one row no slot.
+
+    def run(b: ModuleType) -> list[Tensor | None]:
+        fused = b if getattr(b, "FUSES_EXPERTS", False) else portable
+        by_slot = fused.slot_swiglu_backward(grad, pre, weights, order, limit, call.quant)
+        if call.quant != "none":
+            return [*fused.quantized_swiglu(pre, limit, call.quant), *by_slot]
+        return [b.swiglu(pre, limit), *b.swiglu_backward(grad, pre, weights, limit), *by_slot]
+
+    return run
 
 
 @sample("grouped_mm")
 def _grouped_mm(call: Call, draw: Inputs) -> Trial:
     rows, grad = draw.data(call.tokens, call.dim), draw.data(call.tokens, call.out_dim)
     layouts, masters, counts = draw.matrices(call.dtype), draw.matrices(torch.float32), draw.counts()
+    if call.dtype == torch.float32:  # Frozen weights may be narrower than the rows.
+        masters = [matrices.bfloat16() for matrices in masters]
+
+    def added(b: ModuleType, start: Tensor, rows: Tensor, matrices: Tensor) -> Tensor:
+        start, rows = start.clone(), rows.clone()
+        start[::2], rows[1::2] = 0, 0  # Each sum has one term, so it does not matter how often it is rounded.
+        if not hasattr(b, "add_grouped_mm"):
+            return start + b.grouped_mm(rows, matrices, counts)
+        b.add_grouped_mm(start, rows, matrices, counts)
+        return start
 
     def run(b: ModuleType) -> list[Tensor | None]:
         casts = getattr(b, "CASTS_WEIGHTS", False)
@@ -213,6 +233,8 @@ def _grouped_mm(call: Call, draw: Inputs) -> Trial:
         return [
             *(b.grouped_mm(rows, matrices, counts) for matrices in weights),
             *(b.grouped_mm(grad, matrices.mT, counts) for matrices in weights),
+            added(b, grad, rows, layouts[0]),
+            added(b, rows, grad, layouts[0].mT),
             b.grouped_mm_weight(grad, rows, counts, *[torch.float32] * casts).to(call.dtype),
         ]
 
@@ -221,14 +243,19 @@ def _grouped_mm(call: Call, draw: Inputs) -> Trial:
 
 @sample("quantized_mm", {"quant": "int8"}, {"quant": "fp8"})
 def _quantized_mm(call: Call, draw: Inputs) -> Trial:
-    rows, counts = draw.data(call.tokens, call.dim), draw.counts()
+    rows, counts, order = draw.data(call.tokens, call.dim), draw.counts(), draw.permutation(call.tokens)
     # Under autocast, the weights are quantised from their fp32 masters.
     layouts = [matrices for dtype in dict.fromkeys([call.dtype, torch.float32]) for matrices in draw.matrices(dtype)]
 
     def run(b: ModuleType) -> list[Tensor | None]:
         codes = b.quantize_rows(rows, call.quant)
-        weights = (b.quantize_weight(matrices, call.quant) for matrices in layouts)  # in the back end's own layout
-        return [*codes, *(b.quantized_mm(*codes, *weight, counts, call.dtype) for weight in weights)]
+        weights = [b.quantize_weight(matrices, call.quant) for matrices in layouts]  # in the back end's own layout
+        products = [b.quantized_mm(*codes, *weight, counts, call.dtype) for weight in weights]
+        if getattr(b, "FUSES_EXPERTS", False):
+            gathered = b.quantized_mm(*codes, *weights[0], counts, call.dtype, order, 2)
+        else:
+            gathered = b.quantized_mm(*b.quantize_rows(rows[order // 2], call.quant), *weights[0], counts, call.dtype)
+        return [*codes, *products, gathered]
 
     return run
 

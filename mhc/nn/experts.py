@@ -1,5 +1,6 @@
 """SwiGLU feed-forward blocks: the routed experts, and one that every token goes through."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,7 +47,10 @@ class SwiGLU(_Weights):
 
 
 class Experts(_Weights):
-    """SwiGLU experts, with `gate_up` [E, 2*hidden_dim, dim], gate first, and `down` [E, dim, hidden_dim]."""
+    """SwiGLU experts, with `gate_up` [E, 2*hidden_dim, dim], gate first, and `down` [E, dim, hidden_dim].
+
+    `lora` may be set to a module or function that returns an `mhc.ops.LoRA`, or None, for each of the two.
+    """
 
     def __init__(
         self,
@@ -63,10 +67,13 @@ class Experts(_Weights):
         checks.one_of("expert_quant", expert_quant, TRAINABLE_QUANTS)
         super().__init__((num_experts,), dim, hidden_dim, limit)
         self.num_experts, self.quant, self.expert_quant = num_experts, quant, expert_quant
+        self.lora: Callable[[], tuple[ops.LoRA | None, ops.LoRA | None]] | None = None
 
     def forward(self, x: Tensor, expert_idx: Tensor, weights: Tensor, received: Received | None = None) -> Tensor:
         """x [T, dim], with ids and weights [T, k] -> [T, dim]. A slot with id -1 adds nothing."""
         settings = {"quant": self.quant, "limit": self.limit, "expert_quant": self.expert_quant, "received": received}
+        if self.lora is not None:
+            settings |= dict(zip(("gate_up_lora", "down_lora"), self.lora(), strict=True))  # type: ignore[arg-type]
         return ops.routed_swiglu(x, expert_idx, weights, self.gate_up, self.down, **settings)  # type: ignore[arg-type]
 
     def extra_repr(self) -> str:

@@ -3,7 +3,7 @@
 from mhc.backends import interface
 from mhc.backends.cpu.dense import attention, attention_backward, cross_entropy, rms_norm, rms_norm_backward
 from mhc.backends.cpu.experts import swiglu, swiglu_backward
-from mhc.backends.cpu.grouped import grouped_mm, grouped_mm_weight, matmul
+from mhc.backends.cpu.grouped import add_grouped_mm, grouped_mm, grouped_mm_weight, matmul
 from mhc.backends.cpu.loader import DTYPES, library
 from mhc.backends.cpu.quantized import quantize_rows, quantize_weight, quantized_mm
 from mhc.backends.cpu.router import route, route_backward, wide_matmul
@@ -31,6 +31,7 @@ MOST_INT8_TERMS = 2**31 // (255 * 127)  # int32 sums, with one operand made unsi
 
 __all__ = [
     "OPS",
+    "add_grouped_mm",
     "attention",
     "attention_backward",
     "combine",

@@ -31,23 +31,59 @@ def _ours(rows: Tensor, experts: int, width: int) -> bool:
     return rows.dtype == torch.float32 and (blas_is_slow() or rows.numel() * width < experts * 2**20)
 
 
-def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
+def _thin(rank: int, width: int) -> bool:
+    """Whether this is an adapter's shape, on which a general matmul would leave most of each tile empty."""
+    return rank <= 16 and width >= 64
+
+
+def _thin_mm(low: Tensor, wide: Tensor, factors: Tensor, counts: Tensor, expands: bool) -> None:
+    """factors [E, rank, width] may be a transposed view."""
+    (experts, rank, width), rank_last = factors.shape, not factors.is_contiguous()
+    stored = (factors.mT if rank_last else factors).contiguous().to(wide.dtype)
+    sizes = threads_for(wide), experts, len(wide), rank, width, rank_last, expands, wide.dtype
+    launch(library("grouped").thin_mm, *sizes, stored, counts, low, wide)
+
+
+def _kernel_takes(rows: Tensor, matrices: Tensor) -> bool:
     experts, depth, columns = matrices.shape
-    out = empty(rows, len(rows), columns)
-    widens = matrices.element_size() < rows.element_size()  # The kernel only narrows.
-    if not _ours(rows, experts, columns) or widens or depth * rows.element_size() % 4:
-        return portable.grouped_mm(rows, matrices, counts, out)
-    transposed = not matrices.is_contiguous()
+    return _ours(rows, experts, columns) and depth * rows.element_size() % 4 == 0
+
+
+def grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
+    out = empty(rows, len(rows), matrices.shape[2])
+    if _thin(out.shape[1], rows.shape[1]):
+        _thin_mm(out, rows, matrices.mT, counts, expands=False)
+    elif _kernel_takes(rows, matrices):
+        _multiply(out, rows, matrices, counts, add=False)
+    else:
+        portable.grouped_mm(rows, matrices, counts, out)
+    return out
+
+
+def add_grouped_mm(out: Tensor, rows: Tensor, matrices: Tensor, counts: Tensor) -> None:
+    if _thin(rows.shape[1], out.shape[1]):
+        _thin_mm(rows, out, matrices, counts, expands=True)
+    elif _kernel_takes(rows, matrices):
+        _multiply(out, rows, matrices, counts, add=True)
+    else:
+        out.add_(grouped_mm(rows, matrices, counts))
+
+
+def _multiply(out: Tensor, rows: Tensor, matrices: Tensor, counts: Tensor, add: bool) -> None:
+    (experts, depth, columns), transposed = matrices.shape, not matrices.is_contiguous()
     stored = matrices.mT.contiguous() if transposed else matrices
-    sizes = max(map(threads_for, (stored, rows))), experts, len(rows), depth, columns, transposed
+    sizes = max(map(threads_for, (stored, rows, out))), experts, len(rows), depth, columns, transposed, add
     if rows.data_ptr() % 4:  # bf16 is read in pairs.
         rows = rows.clone()
     launch(library("grouped").grouped_mm, *sizes, rows.dtype, stored.dtype, rows, stored, counts, out)
-    return out
 
 
 def grouped_mm_weight(left: Tensor, right: Tensor, counts: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     out = empty(left, len(counts), left.shape[1], right.shape[1], dtype=dtype)
+    if _thin(*out.shape[1:]):
+        sizes = threads_for(right), *out.shape, left.dtype, out.dtype
+        launch(library("grouped").thin_mm_weight, *sizes, left, right, counts, out)
+        return out
     if not _ours(left, len(counts), right.shape[1]) or out.dtype != torch.float32:
         return portable.grouped_mm_weight(left, right, counts, out)
     threads = max(map(threads_for, (left, out)))

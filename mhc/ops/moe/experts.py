@@ -75,8 +75,8 @@ def grouped_weight_op(left: Tensor, right: Tensor, weight: Tensor, counts: Tenso
 
 
 def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.transpose, ctx.quant, ctx.request = inputs
-    ctx.save_for_backward(*tensors)
+    rows, weight, counts, ctx.transpose, ctx.quant, ctx.request = inputs
+    ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight, counts)
 
 
 def _grouped_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -57,36 +57,37 @@ class Passes:
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """The output [T, dim], and the pre-activations [R, 2*hidden]."""
-        rows = self._first_operand()
-        pre = self._matmul(rows, self.gate_up, True)
+        rows = self.first_operand()
+        pre = self.matmul(rows, self.gate_up, True)
         if self.fused and self.expert_quant != "none":
             backend = steps.activator(self.request, pre, self.limit, self.expert_quant)
             rows = Codes(*backend.quantized_swiglu(pre, self.limit, self.expert_quant), pre.dtype)
         else:
             rows = steps.activator(self.request, pre, self.limit).swiglu(pre, self.limit)
-        rows = self._matmul(rows, self.down, True)
-        return self._summed(rows, self.weights), pre
+        rows = self.matmul(rows, self.down, True)
+        return self.summed(rows, self.weights), pre
 
     def backward(self, grad: Tensor, pre: Tensor, when: Callable[[Work], Any]) -> tuple[Any, ...]:
         """The gradients of x, weights, gate_up and down.
 
         The matmul for each of the last two is given to `when`, which runs it, drops it or keeps it for later.
         """
-        rows = self._rows(grad) if self.expert_quant == "none" else self._codes(grad, self.down)
-        dpre, operand, hidden, dweights = self._swiglu_backward(self._matmul(rows, self.down, False), pre)
-        left = _held(rows) if isinstance(rows, Tensor) else partial(self._rows, grad)
-        ddown = when(partial(self._gradient, self.down, left, _held(hidden)))
+        rows = self.rows(grad) if self.expert_quant == "none" else self.codes(grad, self.down)
+        dpre, operand, hidden, dweights = self.swiglu_backward(self.matmul(rows, self.down, False), pre)
+        left = _held(rows) if isinstance(rows, Tensor) else partial(self.rows, grad)
+        ddown = when(partial(self.gradient, self.down, left, _held(hidden)))
         del rows, left, hidden  # T*k rows each, freed before the next are made.
-        dgate_up = when(partial(self._gradient, self.gate_up, _held(dpre), self._inputs))
-        dx = self._summed(self._matmul(operand, self.gate_up, False), torch.ones_like(self.weights))
+        dgate_up = when(partial(self.gradient, self.gate_up, _held(dpre), self.inputs))
+        dx = self.summed(self.matmul(operand, self.gate_up, False), torch.ones_like(self.weights))
         return dx, dweights.view(self.weights.shape), dgate_up, ddown
 
-    def _first_operand(self) -> Tensor | Codes:
+    def first_operand(self) -> Tensor | Codes:
+        """The input rows as the first matmul takes them."""
         if self.expert_quant != "none" and self.quant in ("none", self.expert_quant):
-            return self._codes(self.tokens, self.gate_up.mT)
+            return self.codes(self.tokens, self.gate_up.mT)
         if self.expert_quant != "none" and self.fused:  # Both roundings are done once a token, not once a row.
-            return self._codes(self._rounded_tokens(), self.gate_up.mT)
-        return self._inputs()
+            return self.codes(self._rounded_tokens(), self.gate_up.mT)
+        return self.inputs()
 
     def _rounded_tokens(self) -> Tensor:
         if isinstance(self.tokens, Codes):
@@ -97,7 +98,7 @@ class Passes:
         backend, plan = steps.dispatcher(self.request, x, 1, bins, self.quant), Plan(place, place, place[:0])
         return backend.dispatch(x, place[:, None], bins, self.quant, dequantize=True, plan=plan)[0]
 
-    def _swiglu_backward(self, grad: Tensor, pre: Tensor) -> tuple[Tensor, Tensor | Codes, Tensor, Tensor]:
+    def swiglu_backward(self, grad: Tensor, pre: Tensor) -> tuple[Tensor, Tensor | Codes, Tensor, Tensor]:
         """pre's gradient, plain and as the next matmul takes it; the weighted hidden rows; the weights' gradient."""
         weights, (dest, order, _) = self.weights.flatten(), self.plan
         if not self.fused:
@@ -110,27 +111,27 @@ class Passes:
         )
         return dpre, Codes(coded[0], coded[1], dpre.dtype) if coded else dpre, hidden, dweights
 
-    def _matmul(self, rows: Tensor | Codes, weight: Tensor, transpose: bool) -> Tensor:
-        ends = self._ends if self.expert_quant == "none" else None
+    def matmul(self, rows: Tensor | Codes, weight: Tensor, transpose: bool) -> Tensor:
+        ends = self.ends if self.expert_quant == "none" else None
         return steps.matmul(self.request, rows, weight, self.plan.counts, transpose, self.expert_quant, ends)
 
-    def _gradient(self, weight: Tensor, left: Work, right: Work) -> Tensor:
-        return steps.weight_gradient(self.request, left(), right(), weight, self.plan.counts, self._ends)
+    def gradient(self, weight: Tensor, left: Work, right: Work) -> Tensor:
+        return steps.weight_gradient(self.request, left(), right(), weight, self.plan.counts, self.ends)
 
     @cached_property
-    def _ends(self) -> Tensor | None:
+    def ends(self) -> Tensor | None:
         return self.plan.counts.cumsum(0, dtype=torch.int32) if self.fused else None
 
-    def _inputs(self) -> Tensor:
+    def inputs(self) -> Tensor:
         """The experts' input rows, rounded to `quant` unless they are codes already."""
         if isinstance(self.tokens, Tensor):
             return self._dispatch(self.tokens.contiguous(), self.quant, True)[0]
-        return self._rows(widen(*self.tokens[:3]))
+        return self.rows(widen(*self.tokens[:3]))
 
-    def _rows(self, x: Tensor) -> Tensor:
+    def rows(self, x: Tensor) -> Tensor:
         return self._dispatch(x, "none", True)[0]
 
-    def _codes(self, x: Tensor | Codes, matrices: Tensor) -> Codes:
+    def codes(self, x: Tensor | Codes, matrices: Tensor) -> Codes:
         """Quantised rows, for a matmul with `matrices`. Where that can gather them itself, they stay tokens."""
         top_k, quant = self.expert_idx.shape[1], self.expert_quant
         x = x.contiguous() if isinstance(x, Tensor) else x
@@ -143,11 +144,11 @@ class Passes:
             return x._replace(order=self.plan.order, top_k=top_k)
         if isinstance(x, Tensor):
             return Codes(*self._dispatch(x, quant, False), x.dtype)
-        scales = self._rows(x.scales[:, None])[:, 0]
+        scales = self.rows(x.scales[:, None])[:, 0]
         codes = x.codes.view(torch.int8).index_select(0, self.plan.order // top_k)
         return Codes(codes.view(x.codes.dtype), scales, x.dtype)
 
-    def _summed(self, rows: Tensor, weights: Tensor) -> Tensor:
+    def summed(self, rows: Tensor, weights: Tensor) -> Tensor:
         dest = self.plan.dest.view(weights.shape)
         return steps.combiner(self.request, rows, dest).combine(rows, dest, weights)
 

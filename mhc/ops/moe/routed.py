@@ -11,6 +11,7 @@ from mhc.errors import UsageError
 from mhc.ops import checks
 from mhc.ops.library import int32, like, op
 from mhc.ops.moe import deferred
+from mhc.ops.moe.lora import LoRA, factors, lora_op
 from mhc.ops.moe.passes import Passes, Settings
 from mhc.ops.moe.steps import TRAINABLE_QUANTS, for_products, gradient_dtype
 from mhc.ops.weight_cache import accumulated, leaf
@@ -35,6 +36,8 @@ def routed_swiglu(
     limit: float | None = None,
     expert_quant: str = "none",
     received: Received | None = None,
+    gate_up_lora: LoRA | None = None,
+    down_lora: LoRA | None = None,
 ) -> Tensor:
     """The weighted sum of each token's experts: x [T, dim] -> [T, dim].
 
@@ -42,6 +45,9 @@ def routed_swiglu(
     gate_up: [E, 2*hidden, dim], gate first. down: [E, dim, hidden].
     quant: the experts see x rounded to "int8" or "fp8"; the gradient passes straight through.
     expert_quant: both matmuls, and those for their inputs' gradients, take "int8" or "fp8" operands.
+    gate_up_lora, down_lora: adapters, of any floating dtype, whose matmuls run unquantised in the rows' dtype.
+
+    Experts that need no gradient are not given one, and may be bf16 or fp16 while x is fp32.
     """
     checks.tokens(x, expert_idx)
     checks.one_of("quant", quant, TRAINABLE_QUANTS)
@@ -54,7 +60,14 @@ def routed_swiglu(
     x, gate_up, down = for_products(x, gate_up, down, quant=expert_quant)
     slots, codes, scales = received or (None, None, None)
     tensors = x, codes, scales, int32(expert_idx), weights.to(compute_dtype(x.dtype)), gate_up, down
-    return routed_op(*tensors, slots, quant, expert_quant, None if limit is None else float(limit), requested())[0]
+    settings = slots, quant, expert_quant, None if limit is None else float(limit), requested()
+    if gate_up_lora is None and down_lora is None:
+        return routed_op(*tensors, *settings)[0]
+    first, second = (
+        factors("gate_up_lora", gate_up_lora, gate_up.shape, x),
+        factors("down_lora", down_lora, down.shape, x),
+    )
+    return lora_op(*tensors, *first, *second, *settings)[0]
 
 
 def _fake(x: Tensor, expert_idx: Tensor, gate_up: Tensor, slots: int | None) -> tuple[Tensor, ...]:

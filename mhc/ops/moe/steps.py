@@ -118,6 +118,17 @@ def matmul(
     return backend.quantized_mm(*operand, *quantized, counts, rows.dtype, *gather)
 
 
+def add_matmul(
+    request: str, out: Tensor, rows: Tensor, weight: Tensor, counts: Tensor, transpose: bool, ends: Tensor | None
+) -> None:
+    """Add an unquantised `matmul` to `out`."""
+    backend = multiplier(request, rows, weight)
+    if hasattr(backend, "add_grouped_mm"):
+        backend.add_grouped_mm(out, rows, weight.mT if transpose else weight, counts)
+    else:
+        out.add_(matmul(request, rows, weight, counts, transpose, "none", ends))
+
+
 def weight_gradient(
     request: str, left: Tensor, right: Tensor, weight: Tensor, counts: Tensor, ends: Tensor | None = None
 ) -> Tensor:

@@ -1,5 +1,6 @@
 // The matmuls of all experts in one call. Threads divide the results' rows, not each small matmul.
 #include "matmul.h"
+#include "thin.h"
 
 // The right side is copied in blocks that fit the second-level cache, and a strip of the left fits the first.
 constexpr int DEPTH = 256, WIDE = 256;
@@ -72,32 +73,36 @@ static Matrix pair_columns(const Rows& rows, int64_t first, int64_t count, int64
 }
 
 // Each expert's rows [count, depth] times its matrix [depth, columns], which may be stored transposed.
-// All is fp32, or else the rows and the result are bf16, `depth` is even, and the matrices are rounded to bf16.
+// The rows and the result are fp32; or else bf16, with an even `depth`. The matrices are cast to that dtype.
 extern "C" void grouped_mm(int64_t threads, int64_t experts, int64_t total, int64_t depth, int64_t columns,
-                           int64_t transposed, Dtype dtype, Dtype matrix_dtype, const void* rows, const void* matrices,
-                           const int32_t* counts, void* out) {
+                           int64_t transposed, int64_t add, Dtype dtype, Dtype matrix_dtype, const void* rows,
+                           const void* matrices, const int32_t* counts, void* out) {
   constexpr int MOST = 384;  // bf16 rows whose fp32 sums are held at a time
   const int64_t height = transposed ? columns : depth, width = transposed ? depth : columns, item = item_size(dtype);
   int64_t kept = 0;
   for (int64_t e = 0; e < experts; e++) kept += counts[e];
-  memset((char*)out + kept * columns * item, 0, (total - kept) * columns * item);
+  if (!add) memset((char*)out + kept * columns * item, 0, (total - kept) * columns * item);
   in_parts(threads, kept, [&](int64_t, int64_t begin, int64_t end) {
     Multiplier multiplier(depth, columns);
-    const Rows stored(matrices, matrix_dtype, width, 2), results(out, dtype, columns, dtype == FP32 ? 0 : smaller(MOST, end - begin));
+    const bool widens = dtype == FP32 && matrix_dtype != FP32;
+    const Rows stored(matrices, matrix_dtype, width, widens ? height : 2);
+    const Rows results(out, dtype, columns, dtype == FP32 ? 0 : smaller(MOST, end - begin));
     const Buffer<float> pairs(dtype == FP32 ? 0 : height * padded(width) / 2);
     for (int64_t e = 0, first = 0; e < experts; first += counts[e++]) {
       const int64_t stop = smaller(first + counts[e], end);
       if (stop <= begin) continue;
-      Matrix matrix = dtype == FP32 ? Matrix{(const float*)matrices + e * height * width, width, 1}
-                                    : (transposed ? pair_columns : pair_rows)(stored, e * height, height, width, pairs);
+      Matrix matrix = widens          ? Matrix{stored.read(e * height, height), padded(width), 1}
+                      : dtype == FP32 ? Matrix{(const float*)matrices + e * height * width, width, 1}
+                                      : (transposed ? pair_columns : pair_rows)(stored, e * height, height, width, pairs);
       if (transposed) matrix = matrix.transposed();
       if (dtype == FP32)
         multiplier.multiply({(const float*)rows + begin * depth, depth, 1}, matrix, stop - begin, depth, columns,
-                            (float*)out + begin * columns, columns);
+                            (float*)out + begin * columns, columns, add);
       for (int64_t top = begin; dtype != FP32 && top < stop; top += MOST) {
         const int64_t count = smaller(MOST, stop - top);
+        if (add) results.read(top, count);
         multiplier.multiply<true>({(const float*)rows + top * depth / 2, depth / 2, 1}, matrix, count, depth / 2, columns,
-                                  results.start(top), padded(columns));
+                                  results.start(top), padded(columns), add);
         results.finish(top, count);
       }
       begin = stop;
@@ -131,6 +136,36 @@ extern "C" void grouped_mm_weight(int64_t threads, int64_t experts, int64_t heig
                                   pair_rows(rights, first + done, count, columns, right_pairs), tall, (count + 1) / 2, columns,
                                   result, columns, done > 0);
       }
+    }
+  });
+}
+
+// With each expert's factor, stored as [rank, dim] or [dim, rank]: low [total, rank] = wide [total, dim] times it or,
+// if `expands`, wide += low times it.
+extern "C" void thin_mm(int64_t threads, int64_t experts, int64_t total, int64_t rank, int64_t dim, int64_t rank_last,
+                        int64_t expands, Dtype dtype, const void* factors, const int32_t* counts, void* low, void* wide) {
+  int64_t kept = 0;
+  for (int64_t e = 0; e < experts; e++) kept += counts[e];
+  if (!expands) memset((char*)low + kept * rank * item_size(dtype), 0, (total - kept) * rank * item_size(dtype));
+  in_parts(threads, kept, [&](int64_t, int64_t begin, int64_t end) {
+    thin::Factor factor(factors, dtype, rank, dim, rank_last);
+    const Rows lows(low, dtype, rank, thin::TOGETHER), wides(wide, dtype, dim, thin::TOGETHER);
+    thin::multiply(begin, end, experts, counts, rank, dim, expands, factor, lows, wides);
+  });
+}
+
+// `grouped_mm_weight` for a left side [count, rank]. A thread takes the experts that start in its part of the rows.
+extern "C" void thin_mm_weight(int64_t threads, int64_t experts, int64_t rank, int64_t dim, Dtype dtype, Dtype out_dtype,
+                               const void* low, const void* wide, const int32_t* counts, void* out) {
+  int64_t cost = experts;
+  for (int64_t e = 0; e < experts; e++) cost += counts[e];
+  in_parts(threads, cost, [&](int64_t, int64_t begin, int64_t end) {
+    const Rows lows(low, dtype, rank, thin::BLOCK), wides(wide, dtype, dim, thin::BLOCK);
+    const Rows results(out, out_dtype, dim, round_up(rank, thin::RANKS), true);
+    for (int64_t e = 0, first = 0; e < experts; first += counts[e++]) {
+      if (first + e < begin || first + e >= end) continue;
+      thin::gradient(first, counts[e], rank, dim, lows, wides, results.start(e * rank, 1));
+      results.finish(e * rank, rank, 1);
     }
   });
 }
