@@ -57,6 +57,13 @@ def fused(dtype, dim, n=4, single_pass=False, branch=None):
     backend.write_read_backward(x, y, post, pre, *parameters, *saved, h, pre, post, None, x, Mixing())
 
 
+def many_streams(dtype, dim):
+    """Only the backward, where the weight's gradient has a kernel of its own."""
+    x, h = empty(dtype, TOKENS, 8, dim), empty(dtype, TOKENS, dim)
+    saved = x, fp32(80, 8 * dim), fp32(80), fp32(3), fp32(TOKENS, 80), fp32(TOKENS)
+    backend.read_backward(*saved, h, fp32(TOKENS, 8), None, x, Mixing())
+
+
 def matmuls(dtype, dim):
     """Our own kernels, also where torch's would be used."""
     rows, weight, counts = empty(dtype, TOKENS, dim), empty(dtype, 8, dim, dim), empty(torch.int32, 8)
@@ -129,6 +136,7 @@ USUAL = [
     (router, 128, Gating(8)),
     (connection, BF16, 4096),
     (fused, BF16, 4096),
+    (many_streams, BF16, 4096),
     (sinkhorn, 4),
     (loss, BF16, 65536),
     (rotary, BF16, 128),
@@ -139,7 +147,7 @@ USUAL = [
     (quantized, BF16, 4096, "fp8"),
 ]
 MODES = [(dispatch, BF16, 4096, "int8", 64, 1000), (dispatch, BF16, 4096, "int8-static")]
-WIDER = [(fused, FP32, 4096, 4, True, BF16), (fused, BF16, 4096, 8), (matmuls, FP32, 4096)]
+WIDER = [(fused, FP32, 4096, 4, True, BF16), (matmuls, FP32, 4096)]
 # Triton treats 1 as a constant, and vectorises only at multiples of 16.
 ODD = [
     (router, 256, Gating(8, "sigmoid", 8, 4), BF16),
@@ -148,6 +156,7 @@ ODD = [
     (connection, FP16, 1000),
     (connection, FP32, 4096),
     (fused, BF16, 4096, 4, True),
+    (fused, BF16, 4096, 8),
     (apart, FP32, 4096),
     *[(connection, BF16, 4096, 4, kind) for kind in KINDS[1:]],
     (dispatch, FP16, 1000, "int8", 0, None, True),
