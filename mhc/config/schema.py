@@ -62,6 +62,20 @@ class DataConfig:
         0.1, fields.number("a number between 0 and 1", lambda value: 0 < value < 1), "The part held out.", CORPUS
     )
     tokenizer: str = setting("bytes", NAME, "bytes, a hub name, a tokenizer's file or folder, or a run.", CORPUS | TEXT)
+    format: Any = setting(
+        "text",
+        Rule(
+            "text, chat, or a list of those",
+            lambda value: all(
+                one in ("text", "chat") for one in (value if isinstance(value, list) and value else [value])
+            ),
+        ),
+        "text, or chat for conversations, of which only the answers are learnt. With data.weights, it may be a list.",
+        CORPUS,
+    )
+    chat_template: str | None = setting(
+        None, NAME.or_null(), "A Jinja file or text; null is the tokenizer's, or else a plain one.", CORPUS | TEXT
+    )
     text_field: str = setting("text", NAME, "The key or column with the text.", CORPUS | TEXT)
     encoding: str | None = setting(
         None, NAME.or_null(), "Of files with no byte-order mark; null is UTF-8.", RESUMABLE | TEXT

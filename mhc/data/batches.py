@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     def trimmed(self) -> "Batch":
         """Without the columns that are padding in every row."""
         length = None if self.mask is None else max(int(self.mask.sum(1).max()), 1)
-        return self._make(None if part is None else part[:, :length] for part in self)
+        return self._map(lambda part: part[:, :length])
 
     def to(self, device: torch.device | str) -> "Batch":
         return self._map(lambda part: part.to(device))

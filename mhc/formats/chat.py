@@ -31,9 +31,22 @@ class Chat:
         self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._first = len(self.messages)  # The system message is never forgotten.
 
-    def reply(self, text: str, tokens: int, *, write: Callable[[str], object] | None = None, **sampling: Any) -> str:
-        """The answer, of at most `tokens` tokens. `write` is given its text as it grows. `sampling` is `generate`'s."""
-        prompt, stops, answer, shown = self.prompt_ids(text), self.tokenizer.stop_ids, list[int](), ""
+    def reply(
+        self,
+        text: str,
+        tokens: int,
+        *,
+        write: Callable[[str], object] | None = None,
+        in_step: bool = False,
+        **sampling: Any,
+    ) -> str:
+        """The answer, of at most `tokens` tokens. `sampling` are keywords of `generate`.
+
+        write: is given the answer's text as it grows.
+        in_step: run all `tokens` steps even if the answer ends sooner, as the ranks of a sharded model must.
+        """
+        prompt, stops = self.prompt_ids(text), self.tokenizer.stop_ids
+        answer, shown, ended = list[int](), "", False
 
         def show(final: bool) -> None:
             nonlocal shown
@@ -44,34 +57,36 @@ class Chat:
             shown = whole
 
         def take(new: Tensor) -> None:
-            if (id := int(new)) not in stops:
-                answer.append(id)
+            nonlocal ended
+            if not (ended := ended or int(new) in stops):
+                answer.append(int(new))
                 show(final=False)
 
         ids = torch.tensor([prompt], device=next(self.model.parameters()).device)
-        generate(self.model, ids, tokens, stop_id=stops, window=self.window, on_token=take, **sampling)
+        generate(
+            self.model, ids, tokens, stop_id=None if in_step else stops, window=self.window, on_token=take, **sampling
+        )
         show(final=True)
         self.messages += [{"role": "user", "content": text}, {"role": "assistant", "content": shown}]
         return shown
 
     def prompt_ids(self, text: str) -> list[int]:
-        """What the answer to `text` follows. The oldest turns are forgotten while that fills the model's window."""
+        """What the answer to `text` follows. The oldest turns are forgotten until a quarter of the window is free."""
         while True:
             ids = self.template.prompt_ids([*self.messages, {"role": "user", "content": text}])
-            if self.window is None or len(ids) < self.window:
+            if self.window is None or len(ids) <= self.window * 3 // 4:
                 return ids
             if len(self.messages) == self._first:
-                warnings.warn(f"the model sees only the last {self.window:,} tokens of this message", stacklevel=2)
+                if len(ids) > self.window:
+                    warnings.warn(f"the model sees only the last {self.window:,} tokens of this message", stacklevel=2)
                 return ids
             warnings.warn(f"the oldest turns are forgotten, as the model sees {self.window:,} tokens", stacklevel=2)
             del self.messages[self._first : self._first + 2]
 
 
-def chat_on_stdin(chat: Chat, tokens: int, seed: int | None = None, **sampling: Any) -> None:
+def chat_on_stdin(chat: Chat, tokens: int, **sampling: Any) -> None:
     """Answer each line until the input ends. Only the answers go to stdout."""
-    for turn, line in enumerate(_lines()):
-        if seed is not None:
-            sampling["seed"] = seed + turn if seed + turn < 2**64 or not turn else turn
+    for line in _lines():
         chat.reply(line, tokens, write=lambda text: print(printable(text), end="", flush=True), **sampling)
         print(flush=True)
 

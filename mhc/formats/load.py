@@ -106,7 +106,8 @@ def load_saved_or_stock(path: str | os.PathLike[str], *, trust_code: bool = Fals
         if is_stock and (folder / f"{RUN_KEY}.json").exists():  # It is a pretrained run's export.
             header = read_json(folder / f"{RUN_KEY}.json")
     else:
-        is_stock = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not os.path.exists(os.path.dirname(name))
+        owner = os.path.dirname(name)  # A mistyped run is not looked for on the hub.
+        is_stock = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and owner != "runs" and not os.path.exists(owner)
     if not is_stock:
         return load_saved(path, trust_code=trust_code)
     try:

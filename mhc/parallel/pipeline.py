@@ -107,7 +107,13 @@ class Pipeline(nn.Module):
         raise UsageError("a pipeline's stages must draw their weights as one model: use mhc.parallel.initialize")
 
     def forward_backward(
-        self, ids: Tensor, targets: Tensor, micro_batches: int, *, document_ids: Tensor | None = None
+        self,
+        ids: Tensor,
+        targets: Tensor,
+        micro_batches: int,
+        *,
+        mask: Tensor | None = None,
+        document_ids: Tensor | None = None,
     ) -> Tensor:
         """Compute the gradient of the whole batch's loss, routers' included. All ranks call it once per optimiser step.
 
@@ -121,7 +127,9 @@ class Pipeline(nn.Module):
         if any(weight.grad is not None for weight in self.tied_weights):
             raise UsageError("a tied embedding's gradient cannot accumulate over calls: call zero_grad, or pass it all")
         schedule = self._schedule(micro_batches, len(ids) // micro_batches, ids.shape[1], ids.device)
-        inputs = {"ids": ids, "targets": targets} | ({} if document_ids is None else {"document_ids": document_ids})
+        targets = targets if mask is None else torch.where(mask.bool(), targets, IGNORE_INDEX)
+        given = {"ids": ids, "targets": targets, "mask": mask, "document_ids": document_ids}
+        inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
         counts = (targets != IGNORE_INDEX).reshape(micro_batches, -1).sum(1)
         if self.stages[-1].last:
             dist.all_reduce(total := counts.sum(), group=self._data_group)

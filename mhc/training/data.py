@@ -5,6 +5,7 @@ import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +16,13 @@ from mhc.config import Config, with_defaults
 from mhc.config.schema import DataConfig
 from mhc.data import Corpus, Mixture, Tokenizer, split, tokenizer_from_state, validation_windows
 from mhc.data.batches import Batch, Documents, ValidationLoader, check_training, make_batch
+from mhc.data.chat.corpus import read_chat_corpus
+from mhc.data.chat.packing import ChatSource, split_sources
+from mhc.data.chat.template import ChatTemplate, with_chat_template
 from mhc.data.corpus import read_corpus
 from mhc.data.duplicates import distinct_files
 from mhc.data.reader import READER_VERSION, Reader
+from mhc.data.rows import PackedRows
 from mhc.data.sampler import Sampler, shares
 from mhc.data.shards import Tokens
 from mhc.data.sources import Source, source_names
@@ -29,9 +34,16 @@ from mhc.training.prefetch import pinned, prefetched, to_device
 Header = Mapping[str, Any]  # a checkpoint's
 
 
+class _Source(NamedTuple):
+    corpus: Corpus
+    train: Tokens | PackedRows
+    val: Tokens | PackedRows
+    holds_ids: bool = False
+
+
 class _Splits(NamedTuple):
     train: Mixture
-    val: dict[str, Tokens]
+    val: dict[str, Tokens | PackedRows]
     val_shares: dict[str, float]
     identity: dict[str, Any]
     token_files: list[tuple[Source, Tokens]]  # the sources of ids that are trained on
@@ -60,6 +72,10 @@ class TextData(LightningDataModule):
         if header is not None and "corpus" not in header:  # Weights alone, which no run can resume from.
             header = None
         self.tokenizer = _tokenizer(config.data, header)
+        self.template: ChatTemplate | None = None
+        if "chat" in _formats(config.data):
+            self.template = ChatTemplate(self.tokenizer, None if header is None else header["corpus"].get("date"))
+            _check_same_rows(config.data, header)
         self.vocab_size: int = config.model.get("vocab_size") or self.tokenizer.vocab_size
         if self.vocab_size < self.tokenizer.vocab_size:
             raise UsageError(
@@ -81,6 +97,16 @@ class TextData(LightningDataModule):
     @property
     def train_tokens(self) -> int:
         return len(self.train)
+
+    @property
+    def chat_rows(self) -> list[PackedRows]:
+        """The training and validation sets that are conversations."""
+        return [rows for rows in (*self.train.sources, *self.val.values()) if isinstance(rows, PackedRows)]
+
+    def unpack(self) -> None:
+        """Give each conversation its own row. Call this before the first batch."""
+        for rows in self.chat_rows:
+            rows.packed = False
 
     def position(self, step: int) -> dict[str, Any]:
         """Where each source stood after `step` steps, as plain values. Batches fetched ahead do not count."""
@@ -128,7 +154,7 @@ class TextData(LightningDataModule):
     def _draw(self, sampler: Sampler, rows: slice) -> Iterator[tuple[Batch, dict[str, Any]]]:
         """Each batch comes with the position after it, since the sampler itself runs ahead."""
         while True:
-            batch = make_batch(sampler.draw(self.batch_size, rows), self.seq_len, self.documents)
+            batch = make_batch(sampler.draw(self.batch_size, rows), self.seq_len, self.documents, self.train.sources)
             yield pinned(batch, self.device), sampler.state_dict()
 
     def _rows(self) -> slice:
@@ -137,36 +163,59 @@ class TextData(LightningDataModule):
         return slice(index * share, (index + 1) * share)
 
     def _read(self, version: int) -> _Splits:
-        config = self.config.data
-        reader = Reader(config.text_field, config.encoding, version)
-        paths, val_paths, weights = _sources(config)
-        names, held_out = source_names(paths), [path for path in val_paths if path is not None]
-        files, val_files = distinct_files(paths, held_out, reader)
-        corpora, val_corpora = (
-            [read_corpus(each, reader, self.tokenizer, self.vocab_size, ranks.launcher_rank() == 0) for each in group]
-            for group in (files, val_files)
-        )
-        if version == READER_VERSION:
-            _check_distinct(paths, corpora, held_out, val_corpora)
-        trained, val = [], {}
-        for name, path, val_path, corpus in zip(names, paths, val_paths, corpora, strict=True):
-            try:
-                if val_path is None:
-                    tokens, val[name] = split(corpus.tokens, config.val_fraction, self.seq_len)
-                else:
-                    tokens, val[name] = corpus.tokens, val_corpora[held_out.index(val_path)].tokens
-                check_training(len(tokens), self.seq_len)
-                validation_windows(val[name], self.seq_len)
-            except UsageError as error:
-                raise UsageError(f"in the source {path}, {error}" if paths[1:] else str(error)) from None
-            trained.append(tokens)
-        mixture = Mixture(trained, weights)
+        config, found = self.config.data, dict[int, _Source]()
+        (paths, val_paths, weights), formats = _sources(config), _formats(config)
+        for format in dict.fromkeys(formats):
+            group = [index for index, each in enumerate(formats) if each == format]
+            reader = Reader(config.text_field, config.encoding, version, format)
+            read = self._read_group(reader, [paths[index] for index in group], [val_paths[index] for index in group])
+            found |= zip(group, read, strict=True)
+        names, sources = source_names(paths), [found[index] for index in range(len(paths))]
+        mixture = Mixture([source.train for source in sources], weights)
+        val = {name: source.val for name, source in zip(names, sources, strict=True)}
         val_shares = {name: float(share) for name, share in zip(names, mixture.shares, strict=True)}
-        if len(held_out) == len(paths) and all(path == held_out[0] for path in held_out):  # One set for all.
+        if val_paths[0] is not None and all(path == val_paths[0] for path in val_paths):  # One set for all.
             val, val_shares = {"val": val[names[0]]}, {"val": 1.0}
-        sources = zip(paths, corpora, files, weights, strict=True)
-        token_files = [(path, one.tokens) for path, one, own, weight in sources if weight and reader.holds_ids(own)]
-        return _Splits(mixture, val, val_shares, _identity(names, corpora, trained) | {"reader": version}, token_files)
+        weighted = zip(paths, sources, weights, strict=True)
+        token_files = [(path, one.corpus.tokens) for path, one, weight in weighted if weight and one.holds_ids]
+        identity = _identity(names, sources) | {"reader": version}
+        if self.template and self.template.date:  # The template shows it, so a resume must too.
+            identity["date"] = self.template.date
+        return _Splits(mixture, val, val_shares, identity, token_files)
+
+    def _read_group(self, reader: Reader, paths: list[Source], val_paths: list[Source]) -> list[_Source]:
+        """The sources of one format."""
+        config, progress = self.config.data, ranks.launcher_rank() == 0
+        template = self.template if reader.format == "chat" else None
+
+        def read(files: list[Path]) -> Corpus:
+            if template:
+                return read_chat_corpus(files, reader, template, progress)
+            return read_corpus(files, reader, self.tokenizer, self.vocab_size, progress)
+
+        held_out = [path for path in val_paths if path is not None]
+        files, val_files = distinct_files(paths, held_out, reader)
+        corpora, val_corpora = list(map(read, files)), list(map(read, val_files))
+        if reader.version == READER_VERSION:
+            _check_distinct(paths, corpora, held_out, val_corpora)
+        given = [None if path is None else val_corpora[held_out.index(path)] for path in val_paths]
+        if template:
+            splits = split_sources(
+                list(map(ChatSource, paths, corpora, val_paths, given)), config.val_fraction, self.seq_len
+            )
+            return [_Source(corpus, *rows) for corpus, rows in zip(corpora, splits, strict=True)]
+        sources = []
+        for path, own, corpus, val in zip(paths, files, corpora, given, strict=True):
+            try:
+                tokens = corpus.tokens
+                train, held = split(tokens, config.val_fraction, self.seq_len) if val is None else (tokens, val.tokens)
+                check_training(len(train), self.seq_len)
+                validation_windows(held, self.seq_len)
+            except UsageError as error:
+                several = len(config.weights or ()) > 1
+                raise UsageError(f"in the source {path}, {error}" if several else str(error)) from None
+            sources.append(_Source(corpus, train, held, reader.holds_ids(own)))
+        return sources
 
     def _read_as_before(self, identity: Mapping[str, Any]) -> _Splits:
         """By the reader that gave `identity`. If none does, the caller will find that the corpus is another."""
@@ -237,9 +286,11 @@ def validation_losses(sums: list[list[Tensor]], shares: Mapping[str, float]) -> 
 def _tokenizer(config: DataConfig, header: Header | None) -> Tokenizer:
     """A resumed run keeps its own: the name may lead nowhere by now, or to other ids."""
     saved = {} if header is None else with_defaults(header["config"])["data"]
-    if header is None or str(saved["tokenizer"]) != str(config.tokenizer):
-        return find_tokenizer(str(config.tokenizer)).reading(config.special_tokens)
+    if header is None or any(str(saved[key]) != str(getattr(config, key)) for key in ("tokenizer", "chat_template")):
+        tokenizer = find_tokenizer(str(config.tokenizer)).reading(config.special_tokens)
+        return with_chat_template(tokenizer, config.chat_template) if "chat" in _formats(config) else tokenizer
     tokenizer = tokenizer_from_state(header["tokenizer"])
+    tokenizer = with_chat_template(tokenizer) if "chat" in _formats(config) else tokenizer
     return tokenizer if saved["special_tokens"] == config.special_tokens else tokenizer.reading(config.special_tokens)
 
 
@@ -261,6 +312,32 @@ def _sources(config: DataConfig) -> tuple[list[Source], list[Source], list[float
     return paths, val_paths, weights
 
 
+def _formats(config: DataConfig) -> list[str]:
+    """Each source's format."""
+    paths, _, _ = _sources(config)
+    formats = config.format if isinstance(config.format, list) else [config.format] * len(paths)
+    if len(formats) != len(paths):
+        raise UsageError(
+            f"data.format has {len(formats)} entries for {len(paths)} sources: give one for each entry of "
+            "data.weights, as in data.path=[chats,web] data.format=[chat,text] data.weights=[3,1]"
+        )
+    if len(set(formats)) > 1 and not isinstance(config.val_path, list | None):
+        raise UsageError(
+            "with several formats, data.val_path is a list: one for each source, or null to hold out a part"
+        )
+    if config.chat_template is not None and "chat" not in formats:
+        raise UsageError("data.chat_template is for conversations: set data.format=chat")
+    return formats
+
+
+def _check_same_rows(config: DataConfig, header: Header | None) -> None:
+    if header is not None and (before := header["config"]["data"]["seq_len"]) != config.seq_len:
+        raise UsageError(
+            f"data.seq_len was {before} and is now {config.seq_len}, which would pack the conversations into other "
+            "rows: leave it out to resume, or start in another run_dir, where init_from can take the weights"
+        )
+
+
 def _check_distinct(paths: list[Source], corpora: list[Corpus], held_out: Sequence[Source], val: list[Corpus]) -> None:
     """Files that differ can give the same tokens: a text and its token file, or a file and its parts."""
     names = {corpus.sha256: f"data.val_path={path}" for path, corpus in zip(held_out, val, strict=True)}
@@ -270,10 +347,9 @@ def _check_distinct(paths: list[Source], corpora: list[Corpus], held_out: Sequen
         names[corpus.sha256] = f"the source {path}"
 
 
-def _identity(names: list[str], corpora: list[Corpus], trained: list[Tokens]) -> dict[str, Any]:
+def _identity(names: list[str], sources: list[_Source]) -> dict[str, Any]:
     records: list[dict[str, Any]] = [
-        {"sha256": corpus.sha256, "tokens": len(corpus.tokens), "trained": len(tokens)}
-        for corpus, tokens in zip(corpora, trained, strict=True)
+        {"sha256": corpus.sha256, "tokens": len(corpus.tokens), "trained": len(train)} for corpus, train, *_ in sources
     ]
     if len(records) == 1:
         return records[0]

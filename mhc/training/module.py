@@ -103,6 +103,9 @@ class LanguageModel(LightningModule):
         self.model = adapter.build(config.seed, stored) if on_meta is None else on_meta
         self.objective = adapter.objective(self.model)
         self._try_model(data.vocab_size, hardware)
+        if data.chat_rows and not self.objective.masks_documents():
+            ranks.log(f"{type(self.model).__name__} cannot keep documents apart, so each conversation has its own row")
+            data.unpack()
         blocks = adapter.blocks(self.model)
         compiled, random = config.compile is True, config.compile != GRAPH  # A graph's model has only our parts.
         wrap_blocks(self.model, blocks, compile=compiled, checkpoint_blocks=config.checkpoint_blocks, random=random)

@@ -64,7 +64,7 @@ class PipelinePasses(Passes):
         micro_batches = len(batch.inputs) // self.micro_batch_size
         with self._weights_cached(batch):
             losses = self.objective.model.forward_backward(
-                batch.inputs, batch.targets, micro_batches, document_ids=batch.document_ids
+                batch.inputs, batch.targets, micro_batches, mask=batch.mask, document_ids=batch.document_ids
             ).cumsum(0)
         self.backward(losses[1].clone().requires_grad_())  # It has no graph: this only runs Lightning's hooks.
         return losses

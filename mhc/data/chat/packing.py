@@ -81,12 +81,14 @@ def report_too_long(rows: PackedRows, path: Source, seq_len: int, key: str = "da
 
 def pack(corpus: Corpus, seq_len: int, *, barred: np.ndarray = _NONE, only: np.ndarray | None = None) -> PackedRows:
     """The conversations that fit, less those whose digests are `barred`; or one copy each of `only` those digests."""
-    chosen = hashlib.sha256(barred if only is None else only).hexdigest()
+    chosen = hashlib.sha256((barred if only is None else only).data).hexdigest()
     key = _key(corpus, "rows", seq_len, chosen, only is None)
 
     def entries() -> Iterator[Block]:
         """Each sequence's start and stop, row after row; the rows' bounds; and then six counts."""
-        wanted, spans, sizes = None if only is None else set(only.tolist()), [], []
+        wanted = None if only is None else set(only.tolist())
+        spans: list[tuple[int, int]] = []
+        sizes: list[np.ndarray] = []
         tokens = kept = too_long = held_out = most = 0
         for conversation in _conversations(corpus):
             most = max(most, positions := conversation.positions)

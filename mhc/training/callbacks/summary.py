@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from mhc import backends
+from mhc.formats.chat import Chat, printable
 from mhc.formats.load import Saved
 from mhc.training import private, ranks
 from mhc.training.callbacks.metrics import Metrics
@@ -77,13 +78,13 @@ class Summary(Callback):
         with trainer.precision_plugin.forward_context(), ExitStack() as eager:
             if self.module.config.compile is True:  # Each length would be compiled again.
                 eager.enter_context(torch.compiler.set_stance("force_eager"))
-            text = Saved(self.module.model.eval(), self.data.tokenizer, self.data.seq_len).complete(
-                str(sample.prompt),
-                sample.tokens,
-                temperature=sample.temperature,
-                seed=self.module.config.seed,
-                stop_at_end=False,
-            )
+            saved, prompt = Saved(self.module.model.eval(), self.data.tokenizer, self.data.seq_len), str(sample.prompt)
+            sampling: dict[str, Any] = {"temperature": sample.temperature, "seed": self.module.config.seed}
+            if self.data.template is None:
+                text = saved.complete(prompt, sample.tokens, stop_at_end=False, **sampling)
+            else:
+                prompt = prompt.strip() or "Hello!"
+                text = f"> {prompt}\n{Chat(saved).reply(prompt, sample.tokens, in_step=True, **sampling)}"
         ranks.log(f"Sample:\n{printable(text)}")
 
 
@@ -91,8 +92,3 @@ def _backends_of_all_ranks() -> dict[str, str]:
     """Each pipeline stage runs its own ops. Ranks that ran an op on different back ends give `cpu+portable`."""
     used = ranks.gather(dict(backends.used()))
     return {op: "+".join(sorted({other[op] for other in used if op in other})) for rank in used for op in rank}
-
-
-def printable(text: str) -> str:
-    """A young model writes control codes, which would upset a terminal."""
-    return "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in text)

@@ -25,7 +25,9 @@ class InitialWeights:
     def config(self) -> dict[str, Any]:
         """The keys that give the source's model and tokenizer."""
         model = adapters.from_model_config(self.model_config).model_settings(self.source)
-        tokenizer = "bytes" if self.tokenizer.name == "bytes" else self.source
+        tokenizer = (
+            "bytes" if self.tokenizer.name == "bytes" and not self.tokenizer.declared.chat_templates else self.source
+        )
         return {"model": model, "data": {"tokenizer": tokenizer}}
 
     def check(self, model: nn.Module, model_config: Mapping[str, Any], tokenizer: Tokenizer) -> list[str]:
@@ -67,4 +69,4 @@ def read_initial_weights(source: object, verify: bool = True) -> InitialWeights:
 
 
 def _definition(tokenizer: Tokenizer) -> dict[str, Any]:
-    return {key: value for key, value in tokenizer.state().items() if key != "name"}
+    return {key: value for key, value in tokenizer.state().items() if key not in ("name", "declared")}
