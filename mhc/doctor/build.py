@@ -1,6 +1,6 @@
 """Building a GPU's kernels on all cores at once, so that the steps find them in Triton's cache.
 
-Each process makes the first use of some calls, as a user's program would. That also times their tiles, on a GPU that
+Each process makes the first use of some ops and layers, as a user's program would. That also times their tiles, on a GPU that
 the others share. So those choices go to a scratch folder, and the steps time the tiles again, alone.
 """
 
@@ -15,9 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from mhc.backends import choice
-from mhc.backends.interface import Call
 from mhc.doctor.steps import OK, Outcome, Step, Worker
+from mhc.doctor.timing import Work
 
 MOST_PROCESSES = 16
 GIB_EACH = 4  # of the GPU's memory, for a process's context and the inputs that it tunes on
@@ -30,11 +29,11 @@ def processes(device: torch.device) -> int:
     return max(1, min(cores, room, MOST_PROCESSES))
 
 
-def build(calls: Sequence[Call], count: int) -> Outcome:
-    """In `count` processes. It cannot fail: a call that does so here is reported by the step that checks it."""
-    waiting, deadline = queue.SimpleQueue[Call](), time.monotonic() + CORE_SECONDS / count
-    for call in calls:
-        waiting.put(call)
+def build(uses: Sequence[Work], device: torch.device, count: int) -> Outcome:
+    """In `count` processes. It cannot fail: what does so here is reported by the step that checks it."""
+    waiting, deadline = queue.SimpleQueue[Work](), time.monotonic() + CORE_SECONDS / count
+    for use in uses:
+        waiting.put(use)
 
     def serve(worker: Worker) -> int:
         built = 0
@@ -45,17 +44,17 @@ def build(calls: Sequence[Call], count: int) -> Outcome:
         return built
 
     with tempfile.TemporaryDirectory(prefix="mhc-doctor-") as scratch, ThreadPoolExecutor(count) as threads:
-        workers = [Worker(calls[0].device, {"MHC_CACHE_DIR": scratch}) for _ in range(count)]
+        workers = [Worker(device, {"MHC_CACHE_DIR": scratch}) for _ in range(count)]
         try:
             built = sum(threads.map(serve, workers))
         finally:  # After Ctrl-C, the threads must not go on.
             deadline = 0
             for worker in workers:
                 worker.kill()
-    return Outcome(OK, f"for {built} of {len(calls)} calls, in {count} processes")
+    return Outcome(OK, f"for {built} of {len(uses)} ops and layers, in {count} processes")
 
 
-def _first_use(call: Call) -> str:
-    choice.choose("auto", call)
+def _first_use(use: Work) -> str:
+    use()
     torch.cuda.empty_cache()
     return ""

@@ -24,7 +24,7 @@ def qualify(out: str | None = None) -> bool:
     device, description = found[1] if len(found) > 1 else found[0]
     sizes, jobs = full_sizes(device), dict[str, Callable[[], Outcome]]()
     if device.type == "cuda" and requested() != "portable":
-        jobs["build the kernels"] = partial(build.build, plan.calls(sizes), build.processes(device))
+        jobs["build the kernels"] = partial(build.build, plan.first_uses(sizes), device, build.processes(device))
     with contextlib.closing(Worker(device)) as worker:
         jobs |= {step.name: partial(attempt, worker, step, deadline) for step in plan.plan(sizes)}
         return run(jobs, [*quick.surroundings(), f"{device}: {description}"], out)

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import torch
 
+from mhc.backends import choose
 from mhc.backends.interface import Call, UnavailableError
 from mhc.backends.npu import vendor
 from mhc.doctor import accuracy, kernels, speed, step_time, trainer, training
 from mhc.doctor.layers import CASES
 from mhc.doctor.sizes import Size, Sizes
 from mhc.doctor.steps import Step
+from mhc.doctor.timing import Work
 
 TRAINER = ("lightning", "hydra")
 DEVICE_FILES = Path("/dev")
@@ -54,9 +56,17 @@ def plan(sizes: Sizes) -> list[Step]:
     return steps + _layer_timings(checked)
 
 
-def calls(sizes: Sizes) -> list[Call]:
-    """Those whose kernels the steps launch."""
-    return [call for part in _ops(sizes) for call in part.values()]
+def first_uses(sizes: Sizes) -> list[Work]:
+    """What builds the kernels that the steps launch: each op, and each MoE, whose ops have widths of their own."""
+    layers = [(name, sizes.checked) for name in CASES if name.startswith("MoE")]
+    layers += [("MoE", sizes.other_dtype), ("MoE", sizes.trained)]
+    ops = [partial(choose, "auto", call) for part in _ops(sizes) for call in part.values()]
+    return [*ops, *(partial(_use_layer, name, size._replace(tokens=64)) for name, size in layers)]
+
+
+def _use_layer(name: str, size: Size) -> None:
+    case = CASES[name](size)
+    case.layer(case.inputs[0].requires_grad_()).sum().backward()
 
 
 def _ops(sizes: Sizes) -> tuple[dict[str, Call], dict[str, Call]]:

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from mhc.backends.interface import Call, UnsupportedError
-from mhc.doctor import build, full, kernels
+from mhc.doctor import build, full, kernels, plan
 from mhc.doctor.steps import Outcome, Step, Worker, perform
-from tests.doctor.tiny import CPU, TINY
+from tests.doctor.tiny import CPU, SIZES, TINY
 
 SWIGLU = Call("swiglu", *TINY[:4])
 
@@ -59,17 +59,19 @@ def test_kernels_are_built_at_once_and_their_tiles_are_not_kept(monkeypatch):
     def meet(worker, step, seconds):
         folders.add(worker.variables["MHC_CACHE_DIR"])
         together.wait()
-        return Outcome("FAILED" if step.work.args[0].dim == 0 else "ok", "")
+        return Outcome("FAILED" if step.work.args[0] is int else "ok", "")
 
     monkeypatch.setattr(Worker, "perform", meet)
-    outcome = build.build([SWIGLU._replace(dim=dim) for dim in range(6)], 3)
-    assert outcome[:2] == ("ok", "for 5 of 6 calls, in 3 processes")
+    outcome = build.build([int, *[str] * 5], CPU, 3)
+    assert outcome[:2] == ("ok", "for 5 of 6 ops and layers, in 3 processes")
     assert [Path(folder).exists() for folder in folders] == [False]
 
 
 @pytest.mark.slow
 def test_real_processes_build():
-    assert build.build([SWIGLU, SWIGLU._replace(clamped=True)], 2).text == "for 2 of 2 calls, in 2 processes"
+    uses = plan.first_uses(SIZES)
+    swiglu = next(use for use in uses if getattr(use.args[1], "op", None) == "swiglu")
+    assert build.build([swiglu, uses[-1]], CPU, 2).text == "for 2 of 2 ops and layers, in 2 processes"
 
 
 @pytest.mark.slow
