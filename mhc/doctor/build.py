@@ -1,7 +1,7 @@
 """Building a GPU's kernels on all cores at once, so that the steps find them in Triton's cache.
 
-Each process makes the first use of some ops and layers, as a user's program would. That also times their tiles, on a GPU that
-the others share. So those choices go to a scratch folder, and the steps time the tiles again, alone.
+Each process makes the first use of some ops and layers, as a user's program would. That also times their tiles, on a
+GPU that the others share. So those choices go to a scratch folder, and the steps time the tiles again, alone.
 """
 
 import contextlib

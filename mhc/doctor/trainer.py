@@ -15,26 +15,26 @@ from mhc.doctor.sizes import Size
 from mhc.doctor.training import optimizer_settings
 from mhc.fields import merge
 
-STEPS, SAVED = 4, 2
-# Of the weights' change since step SAVED. A GPU's sums are not deterministic; a lost optimiser state gives far more.
-LIMIT = 0.1
+STEPS, SAVED = 3, 2
+STATE_LIMIT, LOSS_LIMIT = 0.1, 5e-3
 
 
 def resume(size: Size, sharded: bool) -> str:
-    """A run, and another from its checkpoint half way."""
+    """A run, and another from its checkpoint."""
     with _folder() as folder:
-        _train(size, folder / "plain", checkpoint={"sharded": sharded})
-        _train(
-            size, folder / "other", checkpoint={"sharded": sharded}, resume=str(_checkpoint(folder / "plain", SAVED))
-        )
-        return _compare(folder, "after a resume")
+        plain, other = folder / "plain", folder / "other"
+        _train(size, plain, checkpoint={"sharded": sharded})
+        _train(size, other, checkpoint={"sharded": sharded}, resume=str(_checkpoint(plain, SAVED)))
+        return _compare(plain, other, "after a resume")
 
 
 def graph(size: Size) -> str:
+    """The first step is eager, the second is captured, and the third only replays."""
     with _folder() as folder:
-        _train(size, folder / "plain")
-        _train(size, folder / "other", compile="cuda-graph")
-        return _compare(folder, "in a CUDA graph")
+        plain, other = folder / "plain", folder / "other"
+        _train(size, plain)
+        _train(size, other, compile="cuda-graph")
+        return _compare(plain, other, "with a CUDA graph")
 
 
 @contextlib.contextmanager
@@ -72,13 +72,15 @@ def _checkpoint(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:08d}.ckpt"
 
 
-def _compare(folder: Path, how: str) -> str:
+def _compare(plain: Path, other: Path, how: str) -> str:
+    """Not by their weights: a GPU's sums are not deterministic, and Muon magnifies rounding where gradients are 0."""
     from mhc.formats.checkpoint import read_checkpoint  # It needs NumPy.
 
-    def weights(run: str, step: int) -> torch.Tensor:
-        stored = read_checkpoint(_checkpoint(folder / run, step)).state_dict
-        return torch.cat([stored[name].read().flatten().float() for name in sorted(stored) if "bias" not in name])
+    def state(run: Path) -> torch.Tensor:
+        stored = read_checkpoint(_checkpoint(run, STEPS)).optimizer
+        tensors = (stored[name].read() for name in sorted(stored))
+        return torch.cat([tensor.flatten().float() for tensor in tensors if tensor.ndim])
 
-    start = weights("plain", SAVED)
-    error = whole_error(weights("other", STEPS) - start, weights("plain", STEPS) - start)
-    return judge(error, f"the weights' change {how}", LIMIT)
+    got, want = (json.loads((run / "summary.json").read_text())["val_loss"] for run in (other, plain))
+    optimizer = judge(whole_error(state(other), state(plain)), f"the optimiser's state {how}", STATE_LIMIT)
+    return f"optimiser: {optimizer}; loss: {judge(abs(got / want - 1), f'the validation loss {how}', LOSS_LIMIT)}"

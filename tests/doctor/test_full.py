@@ -98,7 +98,7 @@ def test_training_that_diverges_from_the_portable_path_fails(doctor, monkeypatch
 
 
 def test_both_checkpoints_resume(doctor):
-    assert [(step["status"], step["text"]) for step in doctor("resume")[2]] == [("ok", "error 0e+00, limit 0.1")] * 2
+    assert [(step["status"], step["text"].count("error 0e+00")) for step in doctor("resume")[2]] == [("ok", 2)] * 2
 
 
 def test_a_resume_that_loses_the_optimisers_state_fails(doctor, monkeypatch):
@@ -110,7 +110,7 @@ def test_a_resume_that_loses_the_optimisers_state_fails(doctor, monkeypatch):
 
     step = optim.Combined.step
     monkeypatch.setattr(optim.Combined, "step", forgetful)
-    assert "the weights' change after a resume is off" in doctor("resume from a checkpoint")[1]
+    assert "the optimiser's state after a resume is off" in doctor("resume from a checkpoint")[1]
 
 
 @pytest.mark.parametrize("fault", [None, "stale batch", "no load"])
