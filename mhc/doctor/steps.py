@@ -105,9 +105,10 @@ class Worker:
 
     def close(self) -> None:
         if self.process is not None:
+            self.pipe.close()
+            self.process.join(5)
             self.kill()
             self.process.join(10)  # Until then it holds the device's memory.
-            self.pipe.close()
             self.process = None
 
 
@@ -121,10 +122,11 @@ def _serve(pipe: Connection, name: str, variables: dict[str, str]) -> None:
     device = torch.device(name)
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
-            pipe.send(perform(pipe.recv(), device))
-            if private.compiler_loaded():
+            pipe.send(perform(step := pipe.recv(), device))
+            if step.timing and private.compiler_loaded():
                 torch.compiler.reset()
             gc.collect()  # The next step needs the memory.
+            gc.freeze()  # Otherwise each collection walks through all that has been imported.
 
 
 def _end_with_parent() -> None:

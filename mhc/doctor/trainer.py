@@ -60,9 +60,10 @@ def _train(size: Size, run: Path, **changes: Any) -> None:
         "optim": optimizer_settings("muon", size) | {"warmup_steps": 0, "final_fraction": 1.0},
         "trainer": trainer | {"enable_progress_bar": False},
         "checkpoint": {"every": SAVED},
+        "health": {"every": 0},  # A step that reads it is never replayed from a graph.
         "sample": {"tokens": 0},
     }
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         summary = train(merge(config, changes))
     if summary["skipped_steps"]:
         raise WrongResultError(f"{summary['skipped_steps']} of {STEPS} steps had a loss or gradient that is not finite")
