@@ -204,9 +204,9 @@ class Attention(nn.Module):
         return matmul_flops(self.parameters()) + 12 * self.heads * self.head_dim * seq_len
 
     def saved_bytes(self, sizes: Sizes) -> float:
-        """Its input, q, k and v, and the heads' output. Off the CPU, QK norm keeps q, k and v before it too."""
-        qkv = self.qkv.out_features * (1 if sizes.on_cpu or self.q_norm is None else 2)
-        return (sizes.dim + qkv + self.out.in_features) * sizes.matmul
+        """Its input, q, k and v, and the heads' output. All but the CPU's kernel may keep q, k and v rotated too."""
+        qkv = self.qkv.out_features
+        return (sizes.dim + qkv * (1 if sizes.on_cpu else 2) + self.out.in_features) * sizes.matmul
 
 
 def _is_plain(norm: nn.Module | None) -> TypeGuard[RMSNorm]:

@@ -8,7 +8,7 @@ Shapes: q [B, heads, T, head_dim]; k, v [B, kv_heads, L, head_dim], where L is T
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +54,7 @@ class Visibility:
 
     def is_only(self, *limits: str) -> bool:
         """Whether these are the limits that are set."""
-        return all((value is not None) == (name in limits) for name, value in vars(self).items())
+        return all((getattr(self, field.name) is not None) == (field.name in limits) for field in fields(self))
 
     def mask(self, new: int, length: int, device: torch.device) -> Tensor:
         """[..., T, L]: True where one of the last T of L tokens sees a token."""
