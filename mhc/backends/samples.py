@@ -1,7 +1,7 @@
 """Each op's sample inputs, and every way in which the layers call its functions, forward and backward.
 
 This is the one description of an op. The first-use check, Triton's tuning and `mhc doctor` all run it, on a back end
-and on `portable`, which the doctor gives float64. So a sample passes every tensor as an argument, and its results
+and on `portable`, whose arguments the doctor copies to float64, on the host if the device has none. A sample's results
 are tensors or None. An argument left out, or a tensor in another layout, can mean another compiled kernel.
 """
 
@@ -203,7 +203,7 @@ def _swiglu(call: Call, draw: Inputs) -> Trial:
     order = draw.permutation(call.tokens) - 1  # One slot has no row, and one row no slot.
 
     def run(b: ModuleType) -> list[Tensor | None]:
-        fused = b if getattr(b, "FUSES_EXPERTS", False) else portable
+        fused = b if hasattr(b, "slot_swiglu_backward") else portable
         by_slot = fused.slot_swiglu_backward(grad, pre, weights, order, limit, call.quant)
         if call.quant != "none":
             return [*fused.quantized_swiglu(pre, limit, call.quant), *by_slot]
@@ -223,7 +223,8 @@ def _grouped_mm(call: Call, draw: Inputs) -> Trial:
         start, rows = start.clone(), rows.clone()
         start[::2], rows[1::2] = 0, 0  # Each sum has one term, so it does not matter how often it is rounded.
         if not hasattr(b, "add_grouped_mm"):
-            return start + b.grouped_mm(rows, matrices, counts)
+            product = b.grouped_mm(rows, matrices, counts)
+            return start.to(product.device) + product
         b.add_grouped_mm(start, rows, matrices, counts)
         return start
 
