@@ -245,8 +245,9 @@ def _grouped_mm(call: Call, draw: Inputs) -> Trial:
 @sample("quantized_mm", {"quant": "int8"}, {"quant": "fp8"})
 def _quantized_mm(call: Call, draw: Inputs) -> Trial:
     rows, counts, order = draw.data(call.tokens, call.dim), draw.counts(), draw.permutation(call.tokens)
-    # Under autocast, the weights are quantised from their fp32 masters.
-    layouts = [matrices for dtype in dict.fromkeys([call.dtype, torch.float32]) for matrices in draw.matrices(dtype)]
+    # Under autocast, the weights are quantised from their fp32 masters. Frozen ones may be narrower than the rows.
+    other = torch.bfloat16 if call.dtype == torch.float32 else torch.float32
+    layouts = [matrices for dtype in (call.dtype, other) for matrices in draw.matrices(dtype)]
 
     def run(b: ModuleType) -> list[Tensor | None]:
         codes = b.quantize_rows(rows, call.quant)

@@ -127,6 +127,12 @@ def test_sorting_across_blocks(device, bins):
     assert_same_dispatch(device, torch.randn(67, 2), ids, bins, "none")
 
 
+@pytest.mark.parametrize("capacity", [None, 2])
+def test_more_experts_and_rows_than_a_few_slots_have_programs(device, capacity):
+    ids = torch.tensor([[0, 149], [70, 149], [149, -1]]).int()
+    assert_same_dispatch(device, torch.randn(3, 5), ids, Bins(150, 0, 150, capacity), "int8")
+
+
 def test_combine_ignores_a_row_that_does_not_exist(device):
     rows, weights = torch.ones(2, 4, device=device), torch.ones(1, 2, device=device)
     dest = torch.tensor([[1, 1 << 30]], dtype=torch.int32, device=device)
@@ -182,3 +188,22 @@ def test_offsets_past_two_to_the_31():
     h, post, res, *_ = backend.read(x, *parameters, Mixing())
     tail = portable.read(x[-8:], *parameters, Mixing())[:3]
     assert_near(backend.write(x, h, post, res)[-8:], portable.write(x[-8:], *tail), 0.01)
+
+
+@pytest.mark.parametrize("quant", ["int8", "fp8"])
+def test_swiglu_quantises_what_it_would_have_stored(device, quant):
+    """Rows are wider than a tile, and one holds a NaN. Slot 4 has no row, and row 1 no slot."""
+    pre, grad = (2 * torch.randn(5, width, device=device).bfloat16() for width in (600, 300))
+    pre[3, 7] = torch.nan
+    weights, order = torch.rand(5, device=device), torch.tensor([2, -1, 0, 3, 1], device=device).int()
+    dpre, _, dweights, *coded = backend.slot_swiglu_backward(grad, pre, weights, order, 1.5, quant)
+    for (codes, scales), values in (
+        (coded, dpre),
+        (backend.quantized_swiglu(pre, 1.5, quant), backend.swiglu(pre, 1.5)),
+    ):
+        want = portable.quantize_rows(values, quant)
+        torch.testing.assert_close((codes.float(), scales), (want[0].float(), want[1]), rtol=0, atol=0, equal_nan=True)
+    by_row = (grad.double() * reference.swiglu(pre.double(), 1.5)).sum(-1)
+    torch.testing.assert_close(dweights[:3].double(), by_row[[2, 4, 0]], rtol=1e-4, atol=1e-4)
+    assert dweights[3].isnan()
+    assert dweights[4] == 0
