@@ -77,9 +77,9 @@ def only_accumulates(leaf: Tensor) -> bool:
         node = torch.autograd.graph.get_gradient_edge(leaf).node
         # A node shows its hooks only through the handle of another.
         with node.register_prehook(lambda *_: None) as before, node.register_hook(lambda *_: None) as after:
-            if len(before.hooks_dict_ref()) + len(after.hooks_dict_ref()) > 2:
+            if any(len(handle.hooks_dict_ref() or ()) != 1 for handle in (before, after)):
                 return False
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)
     except (AttributeError, RuntimeError):  # The second is the answer within `torch.autograd.grad`.
         return False
 

@@ -4,7 +4,7 @@ Backward needs only the tokens and the pre-activations. It gathers the tokens ag
 weights' gradient from the hidden activation, so neither the experts' input rows nor their output rows are kept.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -61,7 +61,7 @@ class Passes:
         pre = self.matmul(rows, self.gate_up, True)
         if self.fused and self.expert_quant != "none":
             backend = steps.activator(self.request, pre, self.limit, self.expert_quant)
-            rows = Codes(*backend.quantized_swiglu(pre, self.limit, self.expert_quant), pre.dtype)
+            rows = _coded(backend.quantized_swiglu(pre, self.limit, self.expert_quant), pre.dtype)
         else:
             rows = steps.activator(self.request, pre, self.limit).swiglu(pre, self.limit)
         rows = self.matmul(rows, self.down, True)
@@ -109,7 +109,7 @@ class Passes:
         dpre, hidden, dweights, *coded = backend.slot_swiglu_backward(
             grad, pre, weights, order, self.limit, self.expert_quant
         )
-        return dpre, Codes(coded[0], coded[1], dpre.dtype) if coded else dpre, hidden, dweights
+        return dpre, _coded(coded, dpre.dtype) if coded else dpre, hidden, dweights
 
     def matmul(self, rows: Tensor | Codes, weight: Tensor, transpose: bool) -> Tensor:
         ends = self.ends if self.expert_quant == "none" else None
@@ -137,13 +137,13 @@ class Passes:
         x = x.contiguous() if isinstance(x, Tensor) else x
         if self.fused:
             if isinstance(x, Tensor):
-                x = Codes(*steps.quantizer(self.request, x, matrices, quant).quantize_rows(x, quant), x.dtype)
+                x = _coded(steps.quantizer(self.request, x, matrices, quant).quantize_rows(x, quant), x.dtype)
             if self.plan is None:
                 sorter = steps.dispatcher(self.request, self.x, top_k, self.bins, "none")
                 self.plan = sorter.sort_slots(self.expert_idx, self.bins)
             return x._replace(order=self.plan.order, top_k=top_k)
         if isinstance(x, Tensor):
-            return Codes(*self._dispatch(x, quant, False), x.dtype)
+            return _coded(self._dispatch(x, quant, False), x.dtype)
         scales = self.rows(x.scales[:, None])[:, 0]
         codes = x.codes.view(torch.int8).index_select(0, self.plan.order // top_k)
         return Codes(codes.view(x.codes.dtype), scales, x.dtype)
@@ -158,6 +158,11 @@ class Passes:
             x, self.expert_idx, self.bins, quant, dequantize=dequantize, plan=self.plan
         )
         return rows, scales
+
+
+def _coded(quantized: Sequence[Tensor], dtype: torch.dtype) -> Codes:
+    codes, scales = quantized
+    return Codes(codes, scales, dtype)
 
 
 def _held(rows: Tensor) -> Work:
