@@ -275,4 +275,7 @@ def _positions(document_ids: Tensor) -> Tensor:
     """[B, T] -> [B, T]: each token's position in its document."""
     index = torch.arange(document_ids.shape[1], device=document_ids.device)
     starts = document_ids.diff(prepend=document_ids[:, :1]) != 0
-    return index - (index * starts).cummax(1).values
+    # Not `cummax`, which Ascend runs on its auxiliary CPU.
+    document = starts.cumsum(1, dtype=torch.int32).long()
+    firsts = torch.zeros_like(starts, dtype=torch.int32).scatter_add(1, document, index.int() * starts)
+    return index - firsts.gather(1, document)

@@ -71,7 +71,7 @@ class _Route:
         self.expert_idx, self.dtype, self.request = expert_idx, dtype, requested()
         self.other_quant = quant if dispatcher.quantize_all else "none"
         known = (expert_idx >= 0) & (expert_idx < self.held * self.ranks)
-        self.owner = torch.where(known, expert_idx // self.held, -1).int()
+        self.owner = torch.where(known, expert_idx.int() // self.held, -1)
         self.owners = _distinct(self.owner, self.ranks)
 
     def sort(self, x: Tensor, quant: str) -> list[Tensor]:

@@ -292,5 +292,5 @@ def _real(mask: Tensor | None, chosen: Tensor) -> Tensor:
 
 
 def _slots(chosen: Tensor, counted: Tensor, num_experts: int) -> Tensor:
-    """[slots], [slots] -> [E]. `bincount` would need a host sync."""
-    return chosen.new_zeros(num_experts, dtype=torch.int64).scatter_add(0, chosen.long(), counted.long())
+    """[slots], [slots] -> [E]. `bincount` would need a host sync, and int64 sums an Ascend's auxiliary CPU."""
+    return chosen.new_zeros(num_experts, dtype=torch.int32).scatter_add(0, chosen.long(), counted.int()).long()

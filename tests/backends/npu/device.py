@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard import _fsdp_init
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map, tree_map_only
 
 from tests.backends.npu import mock_dense, rules
@@ -69,6 +70,8 @@ class OnNPU(torch.Tensor):
         leaves_device = kwargs.get("device") is not None and kwargs["device"].type != "npu"
         kernel = _fused_adamw if op is aten._fused_adamw_.default else op
         results = kernel(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
+        if torch.Tag.inplace_view in op.tags:  # Such as `squeeze_`, which ends a vector's matmul.
+            _take_shape(args[0])
         if leaves_device:
             return results
         return tree_map_only(torch.Tensor, lambda t: given[id(t)] if id(t) in given else cls(t), results)
@@ -81,6 +84,12 @@ def _check(op, args, kwargs):
     except RuntimeError as error:
         print(error, file=sys.stderr)  # On a device made in Python, backward loses the exception.
         raise
+
+
+def _take_shape(tensor):
+    with no_dispatch(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        tensor.as_strided_(tensor.held.shape, tensor.held.stride(), tensor.held.storage_offset())
 
 
 def _fused_adamw(*args, **kwargs):

@@ -114,8 +114,8 @@ def test_the_device_refuses_what_an_a2_would(tmp_path):
         "reduce a strided tensor": "contiguous",
         "reduce uint32": "cannot reduce",
     }
-    slow = ["sort integers"]
-    refused |= dict.fromkeys(slow, "auxiliary CPU")
+    slow = ["sort integers", "sum up bools", "sum up int32 into int64", "scatter int64", "count in int64", "fill int64"]
+    refused |= dict.fromkeys([*slow, "divide int64", "search", "a running maximum", "find runs"], "auxiliary CPU")
     outcomes = json.loads(device.run(tmp_path, "a2", "-m", "tests.backends.npu.refusals"))
     assert {name for name, error in outcomes.items() if error} == refused.keys(), outcomes
     for name, why in refused.items():

@@ -24,7 +24,8 @@ from tests.backends.npu.runtime import Runtime
 from tests.training import jobs
 
 FUSED = dict.fromkeys(["read_streams", "write_streams", "dispatch", "grouped_mm", "swiglu", "combine"], "npu")
-FUSED |= dict.fromkeys(["rms_norm", "rotate_qk", "varlen_attention"], "npu") | {"cross_entropy": "portable"}
+FUSED |= dict.fromkeys(["rms_norm", "rotate_qk", "varlen_attention"], "npu")
+FUSED |= dict.fromkeys(["wide_matmul", "route", "cross_entropy"], "portable")
 FP8 = ["model.quant=fp8", "model.expert_quant=fp8"]
 TEXT = Path(__file__).parents[3] / "docs" / "ascend.md"
 # The preset, made small. What the operators' limits bear on stays within them.
