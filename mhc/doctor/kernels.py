@@ -40,18 +40,22 @@ def limit_of(call: Call) -> float:
 
 def largest_error(backend: ModuleType, call: Call) -> tuple[float, str]:
     """The largest relative error among the results, and where it is. Indices must be equal."""
-    run, errors = samples.trial(call), [(0.0, "")]
+    run, errors, sums = samples.trial(call), [(0.0, "")], []
     expected = run(_InFloat64(Size(*call[1:5]).wide_device))
     for index, (got, want) in enumerate(zip(run(backend), expected, strict=True)):
         if got is None or want is None:
             errors.append((0.0 if got is want else math.inf, f"result {index}"))
         elif want.dtype == torch.int32:
             errors.append((0.0 if torch.equal(got.cpu(), want.cpu()) else math.inf, f"result {index}"))
-        elif want.ndim < 2 and want.numel() < call.tokens:  # A few sums over all tokens, which may cancel.
+        elif want.ndim == 0:
             errors.append((whole_error(got, want), f"result {index}"))
+        elif want.ndim == 1 and len(want) < call.tokens and got.shape == want.shape:
+            sums.append((got, want))
         else:
             error, row = row_errors(got, want).max(0)
             errors.append((error.item(), f"result {index}, in row {int(row)},"))
+    if sums:  # A bias's or a scale's few gradients are sums over all tokens, and may cancel. They are judged together.
+        errors.append((whole_error(*map(torch.cat, zip(*sums, strict=True))), "a sum over the tokens"))
     return max(errors)
 
 

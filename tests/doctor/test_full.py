@@ -74,6 +74,11 @@ def test_a_layers_wrong_gradient_fails(doctor, monkeypatch, place, named):
     assert named in printed
 
 
+def test_an_ops_wrong_gradient_of_a_scale_fails(doctor, monkeypatch):
+    spoil(monkeypatch, "read_backward", lambda grads: [*grads[:3], 1.01 * grads[3]])
+    assert "a sum over the tokens is off" in doctor("read_streams, float32")[1]
+
+
 def test_a_kernel_that_auto_drops_fails_though_the_results_are_right(doctor, monkeypatch):
     spoil(monkeypatch, "swiglu", torch.neg, tokens=selfcheck.CPU_TOKENS)
     status, printed, _ = doctor("swiglu, float32")
@@ -224,7 +229,7 @@ from mhc.doctor import full, plan
 from mhc.doctor.sizes import Size, Sizes
 def sizes(device):
     torch.npu.get_device_properties = lambda index: types.SimpleNamespace(total_memory=64 << 30)
-    real, size = full_sizes(device), Size(device, torch.bfloat16, 19, 512)
+    real, size = full_sizes(device), Size(device, torch.bfloat16, 19, 128)
     assert (real.checked.dtype, real.timed.layers) == (size.dtype, 4)
     model = size._replace(tokens=32, seq_len=16, experts=4, top_k=2)
     return Sizes(size, size, model, model, model)
