@@ -15,7 +15,7 @@ from mhc.backends.triton import fragments
 from mhc.backends.triton.arithmetic import dot, fetch, half, narrow, put
 from mhc.backends.triton.fragments import add_halves, low_at, number_at, side_by_side, tile_column, tile_rows, to_matmul
 from mhc.backends.triton.streams import coefficients_of, streams_of
-from mhc.backends.triton.tiles import ceil_div, launch, span, within
+from mhc.backends.triton.tiles import ALIGNMENT, ceil_div, launch, span, within
 from mhc.backends.triton.tuning import Tile, tuned
 
 ROW_TILE = 32
@@ -23,9 +23,9 @@ FUSED_STREAMS = 4
 PIECE = 2048  # Columns that one program sums: wide streams fill the GPU even with few tokens.
 
 
-def fuses(n: int, rows: int) -> bool:
-    """Whether a thread has the registers for all the streams and all the weight's rows at once."""
-    return n <= FUSED_STREAMS and rows <= ROW_TILE
+def fuses(x: Tensor, weight: Tensor) -> bool:
+    """Whether a thread has the registers for all streams and rows at once. It needs more if it cannot load 16 bytes."""
+    return x.shape[1] <= FUSED_STREAMS and len(weight) <= ROW_TILE and x.shape[2] * x.element_size() % ALIGNMENT == 0
 
 
 def parts(dtype: torch.dtype) -> int:

@@ -56,11 +56,11 @@ def project_backward(
     dscales: Tensor,
 ) -> tuple[Any, ...]:
     """The gradients of x, weight, bias and scale, and of the y and post that x was written with, if given."""
-    (tokens, n, dim), rows = x.shape, len(weight)
+    tokens, n, dim = x.shape
     # A tensor that is not given has no tokens, so one build of the kernel serves every call.
     branch, post = (x.new_empty(0, dim), weight.new_empty(0, n)) if y is None or post is None else (y, post)
     dmixed = x.new_empty(0, n, dim) if dmixed is None else dmixed
-    across, fused = ceil_div(dim, shape["BD"]), fuses(n, rows)
+    across, fused = ceil_div(dim, shape["BD"]), fuses(x, weight)
     each = _tokens_each(tokens, across, shape)
     splits = ceil_div(tokens, each)
     dx, dy, dposts = x.new_empty(x.shape), branch.new_empty(branch.shape), weight.new_empty(across, len(branch), n)
@@ -210,7 +210,7 @@ def _through_weight(
     line, k = tl.arange(0, BT * PARTS)[:, None], tl.arange(0, BK)[None, :]
     t = start + number_at(line, PARTS)
     if PARTS == 2:
-        k = k // 8 % (BK // 16) * 16 + low_at(line) * 8 + k % 8  # `entry_of(k % BR)`, in a form that is vectorised
+        k = k // 8 % (BK // 16) * 16 + low_at(line) * 8 + k % 8  # `entry_of` row k % BR, in a vectorised form
     dz = tl.load(dproduct + (t.to(tl.int64) * ROW_TILES + own_rows) * BK + k, t < tokens, other=0.0)
     product = dot(dz, w, tl.zeros((BT * PARTS, w.shape[1]), tl.float32))
     return tl.trans(add_halves(tl.trans(product), PARTS))

@@ -1,8 +1,8 @@
 """A connection's read: two passes over the streams each way, and between them a small kernel for the coefficients.
 
 The write before the read joins its first pass, and that write's backward joins its last. In the single-pass form the
-branch's input does not wait for the coefficients, so forward is that one pass. With more than 4 streams the write has
-a pass of its own.
+branch's input does not wait for the coefficients, so forward is that one pass. With more than 4 streams, or a width
+that is no multiple of 16 bytes, the write has a pass of its own.
 """
 
 from typing import Any
@@ -52,7 +52,7 @@ def write_read(
     scale: Tensor,
     mixing: Mixing,
 ) -> tuple[Any, ...]:
-    if fuses(x.shape[1], len(weight)) and (y is not None or last_pre is not None):
+    if fuses(x, weight) and (y is not None or last_pre is not None):
         products, squares, written, h = write_project(x, weight, y, last_post, last_res, last_pre)
     else:
         written, h = None if y is None else write(x, y, last_post, last_res), None

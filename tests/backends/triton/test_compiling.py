@@ -25,6 +25,8 @@ BUDGETS = {
     ("fused float32 4096 4 True bfloat16", "write_project_kernel"): (9 * 16 + 8, 6.5, 3, 2),
     ("fused float32 4096 4 True bfloat16", "project_backward_kernel"): (14 * 16, 7.5, 3, 2),
 }
+# In bytes. These few registers cost far less than a pass of its own for the weight's gradient would.
+SPILLS = {("connection float16 1000", "project_backward_kernel"): 32}
 
 
 def compile_all(cache, *options):
@@ -85,7 +87,7 @@ def test_every_kernel_compiles_and_fits(tmp_path, options):
     assert ("gfx942", "quantized bfloat16 4096 fp8") in matmuls
 
     hopper = [k for k in kernels if k["target"] == "sm_90"]
-    assert [k for k in hopper if k["spilled"] and k["tile"] == 0] == []
+    assert [k for k in hopper if k["spilled"] > SPILLS.get((k["case"], k["kernel"]), 0) and k["tile"] == 0] == []
     assert [k for k in hopper if k.get("overwritten_inputs")] == []
     assert [k for k in kernels if k["chains_dots"]] == []
     for (case, name), budget in BUDGETS.items():

@@ -30,9 +30,9 @@ def assert_same_dispatch(device, x, expert_idx, *settings):
 @pytest.mark.parametrize(
     ("tokens", "n", "dim", "dtype", "kind"),
     [
-        (131, 4, 33, FP32, "identity"),  # Two splits of the tokens; the last tile has one column.
+        (131, 4, 36, FP32, "identity"),  # Two splits of the tokens; the last tile has four columns.
         (35, 5, 17, FP32, "hc"),  # Two tiles of the weight's rows, whose gradient has a pass of its own.
-        (2, 4, 515, BF16, "hc"),  # Two pieces of the projection.
+        (2, 4, 515, BF16, "hc"),  # Two pieces of the projection, at a width that is not fused.
         (3, 5, 3, FP32, "lite"),
     ],
     ids=str,
@@ -45,12 +45,12 @@ def test_read_across_tiles(device, tokens, n, dim, dtype, kind):
 @pytest.mark.parametrize(
     ("tokens", "n", "dim", "dtype", "branch", "single_pass"),
     [
-        (66, 3, 17, FP32, FP32, True),  # Two tiles of tokens, and a stream of padding.
+        (66, 3, 20, FP32, FP32, True),  # Two tiles of tokens, and a stream of padding.
         (35, 5, 3, FP32, BF16, False),  # Too many streams for one pass.
         (67, 3, 40, BF16, BF16, False),  # Every row and column of a tile in the tensor cores' order.
-        (3, 2, 33, FP16, FP16, True),
+        (3, 2, 40, FP16, FP16, True),
         (3, 5, 7, BF16, BF16, True),
-        pytest.param(2, 4, 515, BF16, BF16, True, marks=pytest.mark.slow),  # Two pieces of the projection.
+        pytest.param(2, 4, 520, BF16, BF16, True, marks=pytest.mark.slow),  # Two pieces of the projection.
     ],
     ids=str,
 )
