@@ -13,25 +13,22 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 
 from mhc.config import Config, with_defaults
-from mhc.config.schema import DataConfig
-from mhc.data import Corpus, Mixture, Tokenizer, split, tokenizer_from_state, validation_windows
+from mhc.data import Corpus, Mixture, split, validation_windows
 from mhc.data.batches import Batch, Documents, ValidationLoader, check_training, make_batch
 from mhc.data.chat.corpus import read_chat_corpus
 from mhc.data.chat.packing import ChatSource, split_sources
-from mhc.data.chat.template import ChatTemplate, with_chat_template
+from mhc.data.chat.template import ChatTemplate
 from mhc.data.corpus import read_corpus
 from mhc.data.duplicates import distinct_files
 from mhc.data.reader import READER_VERSION, Reader
 from mhc.data.rows import PackedRows
-from mhc.data.sampler import Sampler, shares
+from mhc.data.sampler import Sampler
 from mhc.data.shards import Tokens
 from mhc.data.sources import Source, source_names
 from mhc.errors import UsageError
-from mhc.formats.load import find_tokenizer
 from mhc.training import ranks
+from mhc.training.data_config import Header, check_same_rows, run_tokenizer, source_formats, source_paths
 from mhc.training.prefetch import pinned, prefetched, to_device
-
-Header = Mapping[str, Any]  # a checkpoint's
 
 
 class _Source(NamedTuple):
@@ -71,11 +68,11 @@ class TextData(LightningDataModule):
         self.device, self.documents_on_host = torch.device("cpu"), False
         if header is not None and "corpus" not in header:  # Weights alone, which no run can resume from.
             header = None
-        self.tokenizer = _tokenizer(config.data, header)
+        self.tokenizer = run_tokenizer(config.data, header)
         self.template: ChatTemplate | None = None
-        if "chat" in _formats(config.data):
+        if "chat" in source_formats(config.data):
             self.template = ChatTemplate(self.tokenizer, None if header is None else header["corpus"].get("date"))
-            _check_same_rows(config.data, header)
+            check_same_rows(config.data, header)
         self.vocab_size: int = config.model.get("vocab_size") or self.tokenizer.vocab_size
         if self.vocab_size < self.tokenizer.vocab_size:
             raise UsageError(
@@ -164,7 +161,7 @@ class TextData(LightningDataModule):
 
     def _read(self, version: int) -> _Splits:
         config, found = self.config.data, dict[int, _Source]()
-        (paths, val_paths, weights), formats = _sources(config), _formats(config)
+        (paths, val_paths, weights), formats = source_paths(config), source_formats(config)
         for format in dict.fromkeys(formats):
             group = [index for index, each in enumerate(formats) if each == format]
             reader = Reader(config.text_field, config.encoding, version, format)
@@ -240,7 +237,7 @@ class TextData(LightningDataModule):
 
     def _reads_alike(self, version: int) -> bool:
         """Whether an earlier reader takes the files that today's takes, and as the same kinds."""
-        paths, val_paths, _ = _sources(self.config.data)
+        paths, val_paths, _ = source_paths(self.config.data)
         held_out = [path for path in val_paths if path is not None]
         reader = Reader(self.config.data.text_field, self.config.data.encoding)
         earlier = replace(reader, version=version)
@@ -281,61 +278,6 @@ def validation_losses(sums: list[list[Tensor]], shares: Mapping[str, float]) -> 
         losses[name] = float(loss / count)
     each = {f"val_loss/{name}": loss for name, loss in losses.items() if len(losses) > 1}
     return {"val_loss": sum(share * losses[name] for name, share in shares.items() if share)} | each
-
-
-def _tokenizer(config: DataConfig, header: Header | None) -> Tokenizer:
-    """A resumed run keeps its own: the name may lead nowhere by now, or to other ids."""
-    saved = {} if header is None else with_defaults(header["config"])["data"]
-    if header is None or any(str(saved[key]) != str(getattr(config, key)) for key in ("tokenizer", "chat_template")):
-        tokenizer = find_tokenizer(str(config.tokenizer)).reading(config.special_tokens)
-        return with_chat_template(tokenizer, config.chat_template) if "chat" in _formats(config) else tokenizer
-    tokenizer = tokenizer_from_state(header["tokenizer"])
-    tokenizer = with_chat_template(tokenizer) if "chat" in _formats(config) else tokenizer
-    return tokenizer if saved["special_tokens"] == config.special_tokens else tokenizer.reading(config.special_tokens)
-
-
-def _sources(config: DataConfig) -> tuple[list[Source], list[Source], list[float]]:
-    """Each source's path, validation path and weight. Without weights, a list of paths is one source."""
-    path, val_path, weights = config.path, config.val_path, config.weights
-    if weights is None:
-        return [path], [val_path], [1]
-    paths = path if isinstance(path, list) else [path]
-    shares(weights, len(paths))
-    if repeated := [entry for index, entry in enumerate(paths) if entry in paths[:index]]:
-        raise UsageError(f"data.path names {repeated[0]} twice: name it once, with a larger entry in data.weights")
-    val_paths = val_path if isinstance(val_path, list) else [val_path] * len(paths)
-    if len(val_paths) != len(paths):
-        raise UsageError(
-            f"data.val_path has {len(val_paths)} entries and data.path has {len(paths)}: with data.weights, give "
-            "one for each source (null holds out its end), or one path for all"
-        )
-    return paths, val_paths, weights
-
-
-def _formats(config: DataConfig) -> list[str]:
-    """Each source's format."""
-    paths, _, _ = _sources(config)
-    formats = config.format if isinstance(config.format, list) else [config.format] * len(paths)
-    if len(formats) != len(paths):
-        raise UsageError(
-            f"data.format has {len(formats)} entries for {len(paths)} sources: give one for each entry of "
-            "data.weights, as in data.path=[chats,web] data.format=[chat,text] data.weights=[3,1]"
-        )
-    if len(set(formats)) > 1 and not isinstance(config.val_path, list | None):
-        raise UsageError(
-            "with several formats, data.val_path is a list: one for each source, or null to hold out a part"
-        )
-    if config.chat_template is not None and "chat" not in formats:
-        raise UsageError("data.chat_template is for conversations: set data.format=chat")
-    return formats
-
-
-def _check_same_rows(config: DataConfig, header: Header | None) -> None:
-    if header is not None and (before := header["config"]["data"]["seq_len"]) != config.seq_len:
-        raise UsageError(
-            f"data.seq_len was {before} and is now {config.seq_len}, which would pack the conversations into other "
-            "rows: leave it out to resume, or start in another run_dir, where init_from can take the weights"
-        )
 
 
 def _check_distinct(paths: list[Source], corpora: list[Corpus], held_out: Sequence[Source], val: list[Corpus]) -> None:
