@@ -123,7 +123,7 @@ class TextData(LightningDataModule):
         self.device = self.trainer.strategy.root_device
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        if self.documents_on_host:
+        if self.documents_on_host and batch.mask is None:  # Beside a mask, the model would fetch them, with a sync.
             return to_device(batch._replace(document_ids=None), device)._replace(document_ids=batch.document_ids)
         return to_device(batch, device)
 

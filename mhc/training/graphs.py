@@ -17,7 +17,7 @@ from mhc import private
 from mhc.adapters import adapter_class
 from mhc.config import Config
 from mhc.data.batches import Batch
-from mhc.errors import UsageError
+from mhc.errors import UsageError, is_out_of_memory
 from mhc.nn.parts import targets
 from mhc.training.hardware import Hardware
 from mhc.training.step import Passes
@@ -123,9 +123,9 @@ class GraphedPasses(Passes):
             # Other threads pin batches and write checkpoints meanwhile.
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
                 losses = super().train(fixed)
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             raise UsageError(
                 f"compile={GRAPH} could not capture this step: {_first_cause(error)}. An op on the portable path may "
                 "sync with the host: see `mhc doctor`, or set compile to true or false"

@@ -38,6 +38,7 @@ RICH = {"model__qk_norm": True, "model__kv_heads": 1, "model__shared_experts": 1
 JOBS = {
     "adamw": {},
     "muon, documents": {"optim": "muon", "data__mask_documents": True, "model__balancer": "quantile"} | RICH,
+    "chat": {"data__format": "chat"},
     "graph": {"compile": "cuda-graph", "data__mask_documents": True} | RICH,
     "graph, recomputed int8": {"compile": "cuda-graph", "checkpoint_blocks": True, "model__expert_quant": "int8"},
 }
@@ -102,6 +103,9 @@ def runtime(device):
 if __name__ == "__main__":
     folder, seen = Path(sys.argv[1]), {}
     torch.__future__.set_overwrite_module_params_on_conversion(True)  # A real weight cannot take fake data.
+    turns = ([{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": f"{n}."}] for n in range(2000))
+    (folder / "chats.jsonl").write_text("\n".join(json.dumps({"messages": messages}) for messages in turns))
+    JOBS["chat"]["data__path"] = folder / "chats.jsonl"
     for name, changes in JOBS.items():
         with fake_gpu() as device, runtime(device), suppress(Enough):
             jobs.job(folder / name, step := SecondStep(device), **COMMON | changes)

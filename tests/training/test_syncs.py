@@ -26,7 +26,8 @@ def names(work, measure="name"):
     return [item["name"] for item in work if item[measure]]
 
 
-@pytest.mark.parametrize("job", ["adamw", "muon, documents", "graph", "graph, recomputed int8"])
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["adamw", "muon, documents", "graph", "chat", "graph, recomputed int8"])
 def test_a_step_has_one_host_sync(steps, job):
     assert names(steps[job], "syncs") == ["copy to the host"]
     assert len(names(steps[job], "uploads")) >= 2  # The next batch, which waits for nothing.
@@ -34,6 +35,7 @@ def test_a_step_has_one_host_sync(steps, job):
     assert {"dispatch_kernel", clipping, *optimizers} <= set(names(steps[job]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["graph", "graph, recomputed int8"])
 def test_a_capture_holds_the_passes_and_nothing_of_the_host_s(steps, job):
     begin, end = (names(steps[job]).index(f"{edge} capture") for edge in ("begin", "end"))
@@ -42,6 +44,7 @@ def test_a_capture_holds_the_passes_and_nothing_of_the_host_s(steps, job):
     assert names(captured).count("embedding_dense_backward") == 2  # Both micro-batches, to their end.
 
 
+@pytest.mark.slow
 def test_the_fake_gpu_notices_each_kind_of_sync(steps):
     assert {name: len(names(work, "syncs")) for name, work in steps["syncs"].items()} == dict.fromkeys(
         ["item", "tolist", "mask", "nonzero", "unique", "tensor", "pageable", "blocking", "within an op"], 1

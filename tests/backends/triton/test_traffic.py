@@ -1,4 +1,4 @@
-"""The bytes in docs/gpu.md: the sizes of the tensors that each kernel is given."""
+"""The bytes that the kernels move, in rows of `dim` elements: the sizes of the tensors that each one is given."""
 
 import pytest
 import torch
