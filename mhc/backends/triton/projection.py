@@ -4,6 +4,9 @@ The weight is [ROWS, n*D], and a tile has BR of its rows. With 16-bit streams th
 fp32 number goes in as two bf16 halves, side by side. PARTS is then 2, and otherwise 1.
 """
 
+# Triton builds a tuple by adding to an empty one, whose type cannot be declared.
+# mypy: disable-error-code="assignment, misc"
+
 from typing import Any
 
 import torch

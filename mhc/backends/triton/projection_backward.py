@@ -9,6 +9,9 @@
 walks along the tokens. With sizes that `fuses`, it sums dweight on the way. Otherwise that takes a pass of its own.
 """
 
+# Triton builds a tuple by adding to an empty one, whose type cannot be declared.
+# mypy: disable-error-code="assignment"
+
 from typing import Any
 
 import torch

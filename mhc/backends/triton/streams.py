@@ -4,6 +4,9 @@ Each stream is a tile [BT, BD] of its own, so a thread holds all of them for its
 need no shared memory.
 """
 
+# Triton builds a tuple by adding to an empty one, whose type cannot be declared.
+# mypy: disable-error-code="assignment"
+
 import torch
 import triton
 import triton.language as tl
