@@ -86,7 +86,7 @@ def _layers(size: Size, *names: str) -> list[Step]:
 
 def _whole_steps(size: Size) -> list[Step]:
     """The eager result is written before the compiler starts, which takes long and may not end."""
-    name = f"time a step of {size.layers} layers, {step_time.MICRO_BATCHES} x {size}"
+    name = f"time a {size.layers}-layer step, {step_time.MICRO_BATCHES} x {size}"
     eager = importlib.util.find_spec("transformers") is not None
     both = partial(step_time.compare, size, eager=True, compiled=True)
     return [

@@ -88,6 +88,7 @@ class Baseline:
     def __init__(self, size: Size, batches: Sequence[Tensor]) -> None:
         self.size, self.batches, self.model = size, batches, qwen3_moe(size)
         self.weights = list(self.model.parameters())
+        self.experts: str | None = None
         self.copied = size.dtype != torch.float32
         self.masters = nn.ParameterList(weight.detach().float() if self.copied else weight for weight in self.weights)
         self.optimizer = optimizer_for(self.masters, "adamw", size)
@@ -114,7 +115,9 @@ class Baseline:
         return step
 
     def _step(self, forward: Any, experts: str) -> None:
-        self.model.set_experts_implementation(experts)
+        if experts != self.experts:
+            self.model.set_experts_implementation(experts)
+            self.experts = experts
         for ids in self.batches:
             forward(input_ids=ids, labels=ids).loss.backward()
         nn.utils.clip_grad_norm_(self.weights, 1.0)

@@ -216,7 +216,7 @@ runpy.run_module("mhc.cli", run_name="__main__")
 
 
 def test_it_needs_only_torch():
-    command = [sys.executable, "-c", BARE, "HyperConnection", "Muon", "time a step", "resume"]
+    command = [sys.executable, "-c", BARE, "HyperConnection", "Muon", "time a 1-layer step", "resume"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert "3 of 6 steps passed, 0 failed, 3 left out" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0
