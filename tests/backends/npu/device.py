@@ -24,6 +24,7 @@ FACTORIES = [
     *(aten.arange.default, aten.arange.start, aten.arange.start_step),
 ]
 AUTOCAST = [aten.linear, aten.scaled_dot_product_attention, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm]
+RESHAPES_IN_PLACE = {aten.squeeze_, aten.unsqueeze_, aten.transpose_, aten.t_}  # The first ends a vector's matmul.
 WAIT = torch.ops._c10d_functional.wait_tensor
 _alive = []  # Registrations last as long as their objects do.
 
@@ -70,7 +71,7 @@ class OnNPU(torch.Tensor):
         leaves_device = kwargs.get("device") is not None and kwargs["device"].type != "npu"
         kernel = _fused_adamw if op is aten._fused_adamw_.default else op
         results = kernel(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
-        if torch.Tag.inplace_view in op.tags:  # Such as `squeeze_`, which ends a vector's matmul.
+        if op.overloadpacket in RESHAPES_IN_PLACE:
             _take_shape(args[0])
         if leaves_device:
             return results
