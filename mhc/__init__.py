@@ -22,6 +22,7 @@ from mhc.nn import (
     update_balance,
 )
 from mhc.ops.weight_cache import cached_weights
+from mhc.replay import record_routing, replay_routing
 
 __version__ = "0.3.0"
 
@@ -41,7 +42,9 @@ __all__ = [
     "nn",
     "ops",
     "param_groups",
+    "record_routing",
     "reference",
+    "replay_routing",
     "set_balance_group",
     "update_balance",
     "use_backend",

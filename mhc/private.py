@@ -92,6 +92,21 @@ def recomputing() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
+def backward_pass() -> int:
+    """A number that tells the running backward pass from any other, also from one around it; -1 outside all."""
+    return torch._C._current_graph_task_id()
+
+
+def next_node() -> int:
+    """The number that autograd will give to this thread's next node."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node() -> int:
+    """From within a backward pass: the number of the node that is running."""
+    return torch._C._current_autograd_node()._sequence_nr()
+
+
 def in_autograd_function() -> bool:
     """Whether this runs in the forward of an `autograd.Function`, as reentrant checkpointing's first pass does."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

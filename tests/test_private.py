@@ -40,6 +40,18 @@ def test_transforming():
     assert asked_within(torch.func.grad, private.transforming) == [True]
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_knows_its_pass_and_its_node(reentrant):
+    def question():
+        return private.running_node() if private.backward_pass() != -1 else None
+
+    torch.ones(1, requires_grad=True).sin()
+    first = private.next_node()
+    outside, node = asked_within(checkpointed(reentrant), question)
+    assert outside is None
+    assert first <= node <= first + 1 < private.next_node()
+
+
 def test_in_forward_mode():
     assert not private.in_forward_mode()
     with torch.autograd.forward_ad.dual_level():

@@ -109,6 +109,11 @@ def build(
             )
     if options.get("experts") is not None:
         raise UsageError("the experts are copies of the block: leave out experts")
+    if options.get("router") is not None and (source.router is not None or split > 1):
+        raise UsageError(
+            "the block's output is kept only by a router whose weights are copied, since it has a router already or "
+            "split is over 1: leave out router"
+        )
     if source.router is not None:
         options |= _same_routing(source, num_experts, top_k, split, options)
     elif not options.get("renormalize", True):
@@ -141,7 +146,7 @@ def fill(moe: Any, source: Source, split: int) -> None:
         put(experts.down_bias, repeat(source.down_bias * (scale / split), "s dim -> (s split) dim", split=split))
     if source.router is not None:
         put(router.weight, source.router.repeat_interleave(split, 0))
-    elif router.top_k % split == 0:
+    elif split > 1 and router.top_k % split == 0:
         router.weight.copy_(router.weight[::split].repeat_interleave(split, 0))
     if moe.shared is not None:
         moe.shared.down.zero_()

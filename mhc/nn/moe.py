@@ -28,7 +28,7 @@ class MoE(nn.Module):
     experts: a module of your own, with `forward(rows [R, dim], counts [E]) -> [R, dim]` on rows sorted by expert,
         and the expert as each parameter's first axis. Or its class or spec, which is passed whichever it names of
         `dim`, `hidden_dim` and `num_experts`.
-    Any other keyword, like `score` and `capacity_factor`, is the `Router`'s.
+    Any other keyword is the `Router`'s, like `score`, `capacity_factor`, and `router` for a projection of your own.
 
     The state is `router.weight` [E, dim], `router.bias` [E], `experts.gate_up` [E, 2*hidden_dim, dim] with the gate
     first, `experts.down` [E, dim, hidden_dim], and `shared.gate_up` and `shared.down` if there are shared experts.
@@ -75,7 +75,7 @@ class MoE(nn.Module):
         return self._quant if self.own_experts else getattr(self.experts, "quant", "none")
 
     def reset_parameters(self) -> None:
-        for part in (self.router, self.experts, self.shared):
+        for part in (self.router.projection, self.router, self.experts, self.shared):
             if part is not None and hasattr(part, "reset_parameters"):
                 part.reset_parameters()
 

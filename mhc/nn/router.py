@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -19,6 +19,7 @@ from mhc.nn.parts import Balancer, Loss, Score, Selector, Spec
 from mhc.nn.precision import KeepsFloat32, assign, wide_empty, wide_linear
 from mhc.nn.router_state import RouterState
 from mhc.nn.selection import GroupLimited, HashTable, Routing, TopK, drop_overflow
+from mhc.nn.tape import Tape, call_shape, filled
 from mhc.ops import checks
 from mhc.ops.library import full_precision
 from mhc.ops.moe.router import logits_op, route
@@ -36,6 +37,9 @@ class Router(KeepsFloat32):
     capacity_factor, drop_by: an expert keeps at most this many times its even share of the real tokens'
         slots, by "position" (the first) or by "score" (those of highest weight).
     drop_in_eval: drop in eval mode too, where a token's output then depends on the rest of its batch.
+    router: a module of your own from tokens [T, dim] to logits [T, E], which becomes `projection` in place of `weight`.
+        Or its class or spec, which is passed whichever it names of `dim` and `num_experts`. It runs with autocast off,
+        on tokens in the dtype of its parameters.
 
     `route` is a function of its arguments and the weights. A call in training mode is also noted in `state`.
     """
@@ -58,6 +62,7 @@ class Router(KeepsFloat32):
         capacity_factor: float | None = None,
         drop_by: str = "position",
         drop_in_eval: bool = False,
+        router: Callable[..., Any] | Spec | None = None,
     ) -> None:
         super().__init__()
         checks.integer("dim", dim)
@@ -86,24 +91,39 @@ class Router(KeepsFloat32):
         self._take_no_counts = [index for index, loss in enumerate(self.losses) if not _takes_counts(loss)]
         self.balancer: Balancer | None = None if balancer is None else parts.build("balancer", balancer)
 
-        self.weight = nn.Parameter(torch.empty(num_experts, dim))
+        self.projection: nn.Module | None = None
+        if router is None:
+            self.weight = nn.Parameter(torch.empty(num_experts, dim))
+        else:
+            self.projection = parts.build_module("router", router, dim=dim, num_experts=num_experts)
+            if isinstance(self.projection, Router):
+                raise UsageError("router= takes a module from tokens to logits, such as nn.Linear, not a whole Router")
         self.register_buffer("bias", wide_empty(num_experts))
         if isinstance(self.select, HashTable):
             self.register_buffer("table", torch.empty(self.select.vocab_size, top_k, dtype=torch.int64))
             self.balancer = None  # No bias can move a fixed choice.
 
         self.state = RouterState()  # Its counts are not buffers, which DDP would overwrite with rank 0's.
+        self.routing_tape: Tape | None = None
         self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=0.02)
+        """A `projection` keeps its weights."""
+        if self.projection is None:
+            nn.init.normal_(self.weight, std=0.02)
         self.bias.zero_()
         if isinstance(self.select, HashTable):
             assign(self.table, self.select.table(self.num_experts, self.top_k))
 
     def keeps_float32(self, tensor: Tensor) -> bool:
         return tensor is self.bias
+
+    @property
+    def trains(self) -> bool:
+        """Whether a weight that makes the logits is trained. A projection with no weights is not frozen."""
+        weights = [self.weight] if self.projection is None else list(self.projection.parameters())
+        return not weights or any(weight.requires_grad for weight in weights)
 
     @property
     def load(self) -> Tensor | None:
@@ -165,17 +185,20 @@ class Router(KeepsFloat32):
             real = torch.ones(sequences, length, dtype=torch.bool, device=x.device)
         else:
             real = mask.reshape(sequences, length).bool()
-        given = None if expert_idx is None else self._replayed(expert_idx, x)
+        tape, shape = None if torch.compiler.is_exporting() else self.routing_tape, call_shape(x, self.top_k)
         with full_precision(x.device):
             logits = self._logits(x.reshape(sequences * length, self.dim))
+            given = None if tape is None else tape.given(logits, shape, self.num_experts)
             # The op knows the built-in parts. A user's run before it, and it takes their scores and their choice.
             own_select = type(self.select) not in (TopK, GroupLimited) and not isinstance(self.select, HashTable)
             score = "identity" if own_select or callable(self.score) else self.score
             inputs = self._scores(logits) if score == "identity" else logits
-            if given is None and own_select:
-                given = self._selected(inputs.detach())
-            elif given is None and isinstance(self.select, HashTable):
-                given = self._hashed(mask, token_ids)
+            if expert_idx is not None:
+                given = self._replayed(expert_idx, x)
+            elif own_select:
+                given = filled(given, self._selected(inputs.detach()))
+            elif isinstance(self.select, HashTable):
+                given = filled(given, self._hashed(mask, token_ids))
             fused = self._fused_losses(score)
             balance, z, by_sequence = fused or (0.0, 0.0, False)
             groups = (self.select.groups, self.select.keep) if type(self.select) is GroupLimited else (1, 1)
@@ -185,6 +208,8 @@ class Router(KeepsFloat32):
             gating = Gating(self.top_k, score, *groups, *weighing, balance, z)
             pooled = real if by_sequence else real.reshape(1, sequences * length)
             weights, scores, loss, chosen, counts = route(inputs, self.bias.to(logits.dtype), pooled, given, gating)
+            if tape is not None:
+                chosen = tape.note(chosen, shape)
 
             kept = self._within_capacity(chosen, weights.detach(), real) if self.drops else chosen
             routing = Routing(kept, weights, chosen, logits, scores, real, counts)
@@ -214,11 +239,18 @@ class Router(KeepsFloat32):
         built_in = len(balance) + len(z) == len(self.losses) and type(self).loss_of is Router.loss_of
         if not (self.training and built_in and len(balance) < 2 and any(loss.weight for loss in (*balance, *z))):
             return None
-        by_sequence = bool(balance) and balance[0].scope == "sequence"
+        by_sequence = any(loss.scope == "sequence" for loss in balance)
         return float(balance[0].weight) if balance else 0.0, float(sum(loss.weight for loss in z)), by_sequence
 
     def _logits(self, x: Tensor) -> Tensor:
-        dtype, weight = compute_dtype(x.dtype), self.weight
+        dtype = compute_dtype(x.dtype)
+        if self.projection is not None:
+            own = next((weight.dtype for weight in self.projection.parameters() if weight.is_floating_point()), dtype)
+            logits = self.projection(x.to(own))
+            checks.floating("what router returns", logits)
+            checks.shape("what router returns", logits, (x.shape[0], self.num_experts), x)
+            return logits.to(dtype)
+        weight = self.weight
         if x.dtype == torch.bfloat16 and weight.dtype in (x.dtype, dtype) and not torch.compiler.is_exporting():
             return logits_op(x, weight, requested())
         return wide_linear(x.to(dtype), weight.to(dtype))

@@ -30,7 +30,7 @@ def aux_loss(model: nn.Module) -> Tensor:
             losses.append(router.state.assigned)
             router.state.assigned = None
     # An attached loss gets its gradient in the recomputation.
-    if any(entry.lacks_graph and r.weight.requires_grad and r.state.loss_scale is None for r, entry in calls):
+    if any(entry.lacks_graph and r.trains and r.state.loss_scale is None for r, entry in calls):
         raise UsageError(
             "a router ran under reentrant activation checkpointing, where its loss can have no gradient: "
             "checkpoint with use_reentrant=False"
@@ -64,7 +64,7 @@ def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None, *
     frozen: also move the bias of a router whose weight is frozen. No adapter file holds a bias, so save it yourself.
     """
     routers = _routers(model)
-    moving = [(r, r.balancer) for r in routers if r.balancer is not None and (frozen or r.weight.requires_grad)]
+    moving = [(r, r.balancer) for r in routers if r.balancer is not None and (frozen or r.trains)]
     loads = [
         (
             router.bias.new_zeros(balancer.shape(router.num_experts), dtype=torch.int64)

@@ -64,6 +64,8 @@ def hidden_matrices(model: nn.Module, head: Tensor | None) -> list[Tensor]:
         by_name = re.search(r"Norm|Router$", type(module).__name__) or name.endswith(("mlp.gate", ".router"))
         if by_name or isinstance(module, NOT_FOR_MUON):
             others.update(module.parameters(recurse=False))
+        if isinstance(module, Router) and module.projection is not None:
+            others.update(module.projection.parameters())
     return [
         weight for weight in model.parameters() if weight.ndim >= 2 and weight.requires_grad and weight not in others
     ]
