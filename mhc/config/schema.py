@@ -100,7 +100,8 @@ class OptimConfig:
     lr: float = setting(
         None,
         NOT_NEGATIVE.or_null(),
-        "The peak learning rate. null is 3e-3 for AdamW and 0.02 for Muon; for model=pretrained, 1e-4 and 1e-3.",
+        "The peak learning rate. null is 3e-3 for AdamW and 0.02 for Muon; for model=pretrained, 1e-4 and 1e-3. "
+        "With LoRA it is 3e-3 for the reference model, and 5e-4 for a pretrained one.",
         RESUMABLE,
     )
     betas: list[float] = setting(
@@ -215,6 +216,25 @@ class ParallelConfig:
 
 
 @dataclass
+class LoraConfig:
+    rank: int = setting(0, integer(0, 4096), "Train low-rank adapters of this rank, and freeze the rest; 0 is off.")
+    alpha: float | None = setting(None, POSITIVE.or_null(), "Adapters are scaled by alpha / rank; null is 2 * rank.")
+    targets: list[str] | None = setting(
+        None,
+        _list_of(NAME, "a list such as [attention,experts] or [q_proj,v_proj]").or_null(),
+        "attention, experts, mlp, or the names of layers; null is attention, and experts if there are any.",
+    )
+
+    def __post_init__(self) -> None:
+        if not self.rank and (self.alpha or self.targets):
+            raise UsageError("lora.alpha and lora.targets describe adapters: add lora.rank, such as lora.rank=16")
+
+    @property
+    def scale(self) -> float:
+        return 2.0 if self.alpha is None else self.alpha / self.rank
+
+
+@dataclass
 class SampleConfig:
     prompt: str = setting("\n", Rule("text in UTF-8", _is_utf8), "The closing sample's prompt.", BOOKKEEPING | TEXT)
     tokens: int = setting(200, integer(0), "Its length; 0 prints none.", BOOKKEEPING)
@@ -262,6 +282,7 @@ class Config:
     data: DataConfig = section(DataConfig)
     model: dict[str, Any] = setting({}, ANY, "The model.")
     optim: OptimConfig = section(OptimConfig)
+    lora: LoraConfig = section(LoraConfig)
     trainer: TrainerConfig = section(TrainerConfig)
     seed: int = setting(0, integer(0), "Decides the first weights and the batches.", RESUMABLE)
     run_dir: str = setting(None, NAME, "The run folder; by default runs/DATE_TIME.", Tag.START | TEXT)
@@ -313,6 +334,8 @@ class Config:
                 raise UsageError(f"optim.{name} is Muon's: it needs optim=muon")
         if config.parallel.quantize_all and config.model.get("quant") == "none":
             raise UsageError("parallel.quantize_all=true extends model.quant to every exchange: set it to int8 or fp8")
+        if config.lora.rank:
+            _check_lora(config)
         return config
 
     def to_dict(self) -> dict[str, Any]:
@@ -379,6 +402,8 @@ def with_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     filled = fields.merge(defaults, values)
     optim, fine_tuning = filled["optim"], schema is PretrainedConfig
     implied = {"lr": 1e-4 if fine_tuning else 3e-3}
+    if fine_tuning and filled["lora"]["rank"]:
+        implied = {"lr": 5e-4}
     if optim["name"] == "muon":
         implied = {"lr": 1e-3 if fine_tuning else 0.02, "adamw_lr": implied["lr"], "momentum": 0.95}
         implied["newton_schulz_steps"] = 5
@@ -395,3 +420,21 @@ def _check_model(model: dict[str, Any]) -> None:
     elif isinstance(upcycle := model.get("upcycle"), Mapping):
         known["upcycle"] = {name: upcycle[name] for name in fields.keys_of(UpcycleConfig)}
     fields.parse(schema, known, "model.")
+
+
+def _check_lora(config: Config) -> None:
+    schema = model_schema(config.model)
+    if schema is CustomConfig or (schema is TransformerConfig and config.init_from is None):
+        raise UsageError(
+            "lora.rank adapts a trained model: give model=pretrained, or init_from=RUN with the reference model"
+        )
+    if schema is PretrainedConfig and config.init_from is None:
+        if config.model["upcycle"]["num_experts"] or config.model["connections"]["kind"]:
+            raise UsageError(
+                "lora.rank would freeze the new layers of model.upcycle or model.connections before they have learnt "
+                "anything: train those in a run of their own, and then use init_from=RUN"
+            )
+    if config.optim.name == "muon":
+        raise UsageError("Muon's steps are scaled for whole matrices, not for LoRA's thin factors: use optim=adamw")
+    if config.parallel.stages > 1:
+        raise UsageError("lora.rank does not work in a pipeline: set parallel.stages=1, and use parallel.shard")
