@@ -92,6 +92,11 @@ def recomputing() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
+def exporting() -> bool:
+    """Whether `torch.export` is tracing. In torch 2.11, `is_exporting()` is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def backward_pass() -> int:
     """A number that tells the running backward pass from any other, also from one around it; -1 outside all."""
     return torch._C._current_graph_task_id()

@@ -52,6 +52,15 @@ def test_a_recomputation_knows_its_pass_and_its_node(reentrant):
     assert first <= node <= first + 1 < private.next_node()
 
 
+def test_exporting():
+    class Asks(nn.Module):
+        def forward(self, x):
+            return x + int(private.exporting())
+
+    forms = Asks(), torch.compile(Asks(), backend="eager"), torch.export.export(Asks(), (torch.zeros(1),)).module()
+    assert [form(torch.zeros(1)).item() for form in forms] == [0, 0, 1]
+
+
 def test_in_forward_mode():
     assert not private.in_forward_mode()
     with torch.autograd.forward_ad.dual_level():

@@ -75,7 +75,8 @@ class MoE(nn.Module):
         return self._quant if self.own_experts else getattr(self.experts, "quant", "none")
 
     def reset_parameters(self) -> None:
-        for part in (self.router.projection, self.router, self.experts, self.shared):
+        children: list[Any] = [self.router.projection, self.router, self.experts, self.shared]
+        for part in children:
             if part is not None and hasattr(part, "reset_parameters"):
                 part.reset_parameters()
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mhc import private
 from mhc.backends.interface import HALF, compute_dtype
 from mhc.ops.dense.wide import wide_linear_op
 from mhc.private import ConvertsOwnTensors
@@ -30,7 +31,7 @@ def assign(target: Tensor, values: Tensor) -> None:
 
 def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear`, for use with autocast off. Its backward stays out of autocast under `torch.compile` too."""
-    compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    compiled = torch.compiler.is_compiling() and not private.exporting()
     return wide_linear_op(x, weight) if compiled else F.linear(x, weight)
 
 

@@ -168,7 +168,7 @@ class Router(KeepsFloat32):
         if not self.training:
             return routing
         observed = None if self.balancer is None else self.balancer.observe(routing, self.bias)
-        return self.state.record(routing, observed, bool(self.losses), self.pools_ranks)
+        return self.state.record(routing, observed, len(self.losses) > 0, self.pools_ranks)
 
     def route(
         self,
@@ -185,7 +185,7 @@ class Router(KeepsFloat32):
             real = torch.ones(sequences, length, dtype=torch.bool, device=x.device)
         else:
             real = mask.reshape(sequences, length).bool()
-        tape, shape = None if torch.compiler.is_exporting() else self.routing_tape, call_shape(x, self.top_k)
+        tape, shape = None if private.exporting() else self.routing_tape, call_shape(x, self.top_k)
         with full_precision(x.device):
             logits = self._logits(x.reshape(sequences * length, self.dim))
             given = None if tape is None else tape.given(logits, shape, self.num_experts)
@@ -201,11 +201,11 @@ class Router(KeepsFloat32):
                 given = filled(given, self._hashed(mask, token_ids))
             fused = self._fused_losses(score)
             balance, z, by_sequence = fused or (0.0, 0.0, False)
-            groups = (self.select.groups, self.select.keep) if type(self.select) is GroupLimited else (1, 1)
+            groups, keep = (self.select.groups, self.select.keep) if type(self.select) is GroupLimited else (1, 1)
             # The true gradient of s / s is 0, from which the task could teach the router nothing.
             constant_total = self.top_k == 1 and not isinstance(self.select, HashTable)
             weighing = bool(self.renormalize), constant_total, float(self.routed_scale)
-            gating = Gating(self.top_k, score, *groups, *weighing, balance, z)
+            gating = Gating(self.top_k, score, groups, keep, *weighing, balance, z)
             pooled = real if by_sequence else real.reshape(1, sequences * length)
             weights, scores, loss, chosen, counts = route(inputs, self.bias.to(logits.dtype), pooled, given, gating)
             if tape is not None:
@@ -236,11 +236,14 @@ class Router(KeepsFloat32):
         """The weights of the balance and z losses, and whether the first is by sequence, if the op has them all."""
         balance = [loss for loss in self.losses if type(loss) is BalanceLoss and loss.scope != "global"]
         z = [loss for loss in self.losses if type(loss) is ZLoss and score != "identity"]
+        z_weight = float(sum(loss.weight for loss in z))
         built_in = len(balance) + len(z) == len(self.losses) and type(self).loss_of is Router.loss_of
-        if not (self.training and built_in and len(balance) < 2 and any(loss.weight for loss in (*balance, *z))):
+        if not (
+            self.training and built_in and len(balance) < 2 and sum(loss.weight for loss in balance) + z_weight > 0
+        ):
             return None
         by_sequence = any(loss.scope == "sequence" for loss in balance)
-        return float(balance[0].weight) if balance else 0.0, float(sum(loss.weight for loss in z)), by_sequence
+        return float(balance[0].weight) if balance else 0.0, z_weight, by_sequence
 
     def _logits(self, x: Tensor) -> Tensor:
         dtype = compute_dtype(x.dtype)
@@ -251,7 +254,7 @@ class Router(KeepsFloat32):
             checks.shape("what router returns", logits, (x.shape[0], self.num_experts), x)
             return logits.to(dtype)
         weight = self.weight
-        if x.dtype == torch.bfloat16 and weight.dtype in (x.dtype, dtype) and not torch.compiler.is_exporting():
+        if x.dtype == torch.bfloat16 and weight.dtype in (x.dtype, dtype) and not private.exporting():
             return logits_op(x, weight, requested())
         return wide_linear(x.to(dtype), weight.to(dtype))
 

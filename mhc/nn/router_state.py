@@ -62,7 +62,7 @@ class RouterState:
 
     def record(self, routing: Routing, observed: Tensor | None, has_loss: bool, pooled: bool) -> Routing:
         """Note a training call, and what its balancer `observed`. Go on with the routing that this returns."""
-        if torch.compiler.is_exporting() or routing.counts.is_meta:
+        if private.exporting() or routing.counts.is_meta:
             return routing
         if self.loss_scale is not None and has_loss:
             assert routing.loss is not None

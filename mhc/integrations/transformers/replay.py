@@ -53,7 +53,7 @@ def _widths(block: Any) -> tuple[int, ...]:
 
 def _taped_forward(block: Any, own_forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     tape = block.routing_tape
-    if tape is None or torch.compiler.is_exporting():
+    if tape is None or private.exporting():
         return own_forward(*args, **kwargs)
     if not (torch.compiler.is_compiling() or tape.is_open or private.recomputing()):
         return own_forward(*args, **kwargs)

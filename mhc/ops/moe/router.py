@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mhc import private
 from mhc.backends import choose, portable, requested
 from mhc.backends.interface import Call, Gating
 from mhc.ops.library import like, op
@@ -13,14 +14,15 @@ from mhc.ops.library import like, op
 
 def route(logits: Tensor, bias: Tensor, real: Tensor, given: Tensor | None, gating: Gating) -> tuple[Tensor, ...]:
     """weights, scores, loss, chosen and counts. The first three have gradients."""
-    if torch.compiler.is_exporting():  # An export holds torch's own ops.
+    if private.exporting():  # An export holds torch's own ops.
         return portable.route(logits, bias, real, given, gating)[:5]
     return route_op(logits, bias, real, given, *gating, requested())[:5]
 
 
 def _router(request: str, logits: Tensor, gating: Gating) -> ModuleType:
     form = gating._replace(scale=2.0, balance=1.0, z=1.0)  # No kernel is built for these, and they may have a schedule.
-    return choose(request, Call("route", logits.device, logits.dtype, *logits.shape, top_k=gating.top_k, gating=form))
+    tokens, experts = logits.shape
+    return choose(request, Call("route", logits.device, logits.dtype, tokens, experts, top_k=gating.top_k, gating=form))
 
 
 def _fake(logits: Tensor, real: Tensor, top_k: int) -> tuple[Tensor, ...]:
@@ -69,7 +71,7 @@ route_op.register_autograd(_route_backward, _save_route)
 
 
 def _multiplier(request: str, x: Tensor, weight: Tensor) -> ModuleType:
-    call = Call("wide_matmul", x.device, x.dtype, *x.shape, out_dim=len(weight), branch_dtype=weight.dtype)
+    call = Call("wide_matmul", x.device, x.dtype, len(x), x.shape[1], out_dim=len(weight), branch_dtype=weight.dtype)
     return choose(request, call)
 
 
