@@ -1,4 +1,4 @@
-// Makes a CPU build of torch take CUDA for its accelerator. Autograd otherwise aborts on a fake CUDA tensor.
+// Makes torch believe in one CUDA device, whatever its build. Autograd otherwise aborts on a fake CUDA tensor.
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -16,14 +16,16 @@ struct OneIdleDevice : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
   void record(void**, const Stream&, DeviceIndex, EventFlag) const override {}
   void block(void*, const Stream&) const override {}
 };
-C10_REGISTER_GUARD_IMPL(CUDA, OneIdleDevice);
 
-struct CUDAHooks : CUDAHooksInterface {
-  explicit CUDAHooks(CUDAHooksArgs) {}
+// Called once torch is imported, since a CUDA build has then put its own guard in this place.
+extern "C" void install_device() { c10::impl::DeviceGuardImplRegistrar(kCUDA, new OneIdleDevice()); }
+
+struct IdleHooks : CUDAHooksInterface {
+  explicit IdleHooks(CUDAHooksArgs) {}
   bool isBuilt() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   void init() const override {}
 };
-REGISTER_CUDA_HOOKS(CUDAHooks);
+C10_REGISTER_CLASS_WITH_PRIORITY(CUDAHooksRegistry, CUDAHooks, c10::REGISTRY_PREFERRED, IdleHooks);
 
 }  // namespace at

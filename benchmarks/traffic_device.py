@@ -19,11 +19,9 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 
-def _load_accelerator() -> None:
+def _load_accelerator() -> ctypes.CDLL:
     """torch looks for its accelerator once, as it is imported."""
     root, source = Path(importlib.util.find_spec("torch").origin).parent, Path(__file__).with_suffix(".cpp")
-    if any(root.glob("lib/*torch_cuda*")):
-        return
     if "torch" in sys.modules:
         raise ImportError("import traffic_device before torch")
     key = hashlib.sha256(source.read_bytes() + f"{root} {importlib.metadata.version('torch')}".encode()).hexdigest()
@@ -35,10 +33,10 @@ def _load_accelerator() -> None:
         build = [os.environ.get("CXX", "c++"), "-std=c++20", "-fPIC", "-shared", f"-I{root}/include"]
         subprocess.run([*build, source, *links, "-o", partial], check=True)
         partial.replace(library)
-    ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
-_load_accelerator()
+_accelerator = _load_accelerator()
 # ruff: noqa: E402
 
 import torch
@@ -49,6 +47,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+_accelerator.install_device()
 aten = torch.ops.aten
 NO_KERNEL = {"_unsafe_view", "lift_fresh", "record_stream"}
 OVERWRITES = {"copy_", "fill_", "zero_"}  # These do not read their first argument,
@@ -126,6 +125,8 @@ class Device(TorchDispatchMode):
             self.work.append(Work(name, syncs=1))
             result = args[0] if name.endswith("_") else op(*tree_map_only(Tensor, _ones, args), **kwargs)
             result = result if name.endswith("_") else tree_map_only(Tensor, self._like, result)
+        elif op is aten.addmm.dtype_out:  # torch 2.11 cannot fake it.
+            result = kwargs["out"]
         else:
             with self.fake:
                 result = op(*args, **kwargs)
@@ -187,6 +188,8 @@ def fake_gpu() -> Iterator[Device]:
         "torch.cuda.current_device": lambda: 0,
         "torch.cuda.device_of": lambda _: nullcontext(),
         "torch.cuda._exchange_device": lambda _: -1,
+        "torch.cuda._maybe_exchange_device": lambda _: -1,
+        "torch._subclasses.fake_tensor.init_gpu_context": lambda _: None,
         "torch.cuda._lazy_init": lambda: None,
         "torch.cuda.amp.common.amp_definitely_not_available": lambda: False,
         "torch.nn.functional.scaled_dot_product_attention": _attention,
