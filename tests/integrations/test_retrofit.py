@@ -196,7 +196,7 @@ def test_layers_that_a_device_map_has_hooked():
     [
         ("gemma2", {}, {}, r"Gemma2ForCausalLM \(gemma2\).*llama"),
         ("gpt2", {"add_cross_attention": True}, {}, "cross-attention"),
-        ("deepseek_v4", {}, {}, "fuse_hyper_connections"),
+        ("deepseek_v4", {}, {}, "patch_model"),
         ("llama", {}, {"streams": 1}, "streams must be"),
         ("llama", {}, {"kind": "best"}, "kind must be"),
     ],

@@ -1,7 +1,7 @@
 """Tiny random transformers models, and ways to compare them."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import mhc.integrations.transformers  # noqa: F401
 
@@ -17,7 +17,22 @@ COMMON = {
     "eos_token_id": None,
 }
 DENSE = {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
+VISION_WIDTHS = ("hidden_size", "out_hidden_size", "intermediate_size", "projection_intermediate_size")
+LATENT_MOE = {
+    "intermediate_size": 48,
+    "moe_intermediate_size": 24,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "num_key_value_heads": 2,
+    **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim", "index_head_dim"), 16),
+    "index_n_heads": 2,
+    "index_topk": 16,
+    "swiglu_limit": 0.7,
+    "mlp_layer_types": ["dense", "sparse"],
+}
 FAMILIES = {
+    "hy_v4": LATENT_MOE | {"qk_rope_head_dim": 8, "hc_magnitude": 1.5},
+    "glm5_next_text": LATENT_MOE | {"linear_head_dim": 16, "linear_num_heads": 2, "index_kpool": 2},
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "mixtral": DENSE | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": DENSE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
@@ -50,7 +65,14 @@ def config(family, **changes):
 def model(family, **changes):
     """The same model on every call, in eval mode, with no bias or hash table left at zero."""
     torch.manual_seed(0)
-    built = AutoModelForCausalLM.from_config(config(family, **changes))
+    if family == "glm5_next":  # It comes only with its vision tower.
+        text = config("glm5_next_text", layer_types=["linear_attention", "full_attention"], **changes).to_dict()
+        vision = {"depth": 1, "num_heads": 2} | dict.fromkeys(VISION_WIDTHS, DIM)
+        built = AutoModelForImageTextToText.from_config(
+            AutoConfig.for_model(family, text_config=text, vision_config=vision)
+        )
+    else:
+        built = AutoModelForCausalLM.from_config(config(family, **changes))
     with torch.no_grad():
         for name, tensor in built.state_dict().items():
             if name.endswith("proj_bias"):

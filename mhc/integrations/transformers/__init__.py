@@ -11,11 +11,12 @@ private.check()
 
 from mhc.integrations.transformers import experts, loading  # noqa: E402 (these need what has just been checked)
 from mhc.integrations.transformers.balancing import BalanceCallback  # noqa: E402
-from mhc.integrations.transformers.deepseek_v4 import fuse_hyper_connections  # noqa: E402
+from mhc.integrations.transformers.patch import patch_model  # noqa: E402
 from mhc.integrations.transformers.retrofit import add_hyper_connections  # noqa: E402
+from mhc.integrations.transformers.stock_connections import fuse_hyper_connections  # noqa: E402
 from mhc.integrations.transformers.upcycled import upcycle_model  # noqa: E402
 
-__all__ = ["BalanceCallback", "add_hyper_connections", "fuse_hyper_connections", "upcycle_model"]
+__all__ = ["BalanceCallback", "add_hyper_connections", "fuse_hyper_connections", "patch_model", "upcycle_model"]
 
 experts.register()
 loading.register()

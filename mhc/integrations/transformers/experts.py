@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mhc import ops
@@ -15,16 +15,29 @@ from mhc.integrations.transformers import private, versions
 from mhc.integrations.transformers.gates import swiglu_form
 from mhc.ops.moe.lora import factors
 
-IMPLEMENTATIONS = {"mhc": "none", "mhc_int8": "int8", "mhc_fp8": "fp8"}  # how the tokens are quantised
-# These quantise both operands of both matmuls as well.
-QUANTIZED_MATMULS = {"mhc_int8_matmul": "int8", "mhc_fp8_matmul": "fp8"}
+# The implementation for each `quant` and `expert_quant`.
+NAMES = {
+    ("none", "none"): "mhc",
+    ("int8", "none"): "mhc_int8",
+    ("fp8", "none"): "mhc_fp8",
+    ("int8", "int8"): "mhc_int8_matmul",
+    ("fp8", "fp8"): "mhc_fp8_matmul",
+    ("none", "int8"): "mhc_none_int8_matmul",
+    ("none", "fp8"): "mhc_none_fp8_matmul",
+    ("int8", "fp8"): "mhc_int8_fp8_matmul",
+    ("fp8", "int8"): "mhc_fp8_int8_matmul",
+}
 
 
 def register() -> None:
     unknown = {name: value for name, value in versions.expert_options().items() if name not in versions.EXPERT_FLAGS}
-    for name, quant in (IMPLEMENTATIONS | QUANTIZED_MATMULS).items():
-        forward = partial(_forward, quant, QUANTIZED_MATMULS.get(name, "none"), unknown)
-        versions.find("integrations.moe", "ExpertsInterface").register(name, forward)
+    for quants, name in NAMES.items():
+        versions.find("integrations.moe", "ExpertsInterface").register(name, partial(_forward, *quants, unknown))
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether these are experts that run whichever implementation their config names."""
+    return {"config", "has_bias", "is_transposed"} <= vars(module).keys()
 
 
 def _forward(

@@ -36,9 +36,7 @@ STRUCTURES = {
 def structure_of(model: Any, change: str = "add hyper-connections to") -> Structure:
     family = model.config.model_type
     if family == "deepseek_v4":
-        raise UsageError(
-            f"{type(model).__name__} ({family}) has its own connections and experts: see fuse_hyper_connections"
-        )
+        raise UsageError(f"{type(model).__name__} ({family}) has its own connections and experts: see patch_model")
     if family not in STRUCTURES:
         raise UsageError(
             f"cannot {change} {type(model).__name__} ({family}): the model types covered are {', '.join(STRUCTURES)}"

@@ -77,15 +77,15 @@ def _blank(original: Any, replacement: Forward) -> nn.Module:
 
 
 class Stub(nn.Module):
-    """A cheap, distinctive function in the place of a norm or a branch. Attention returns a pair."""
+    """A cheap, distinctive function in the place of a norm or a branch. Attention returns `extras` Nones too."""
 
-    def __init__(self, rate: float, pair: bool = False) -> None:
+    def __init__(self, rate: float, extras: int = 0) -> None:
         super().__init__()
-        self.rate, self.pair = rate, pair
+        self.rate, self.extras = rate, extras
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         out = torch.cos(self.rate * hidden_states)
-        return (out, None) if self.pair else out
+        return (out, *[None] * self.extras) if self.extras else out
 
 
 def with_children(layer: nn.Module, children: Mapping[str, nn.Module]) -> Any:

@@ -52,6 +52,11 @@ def mark_initialised(module: nn.Module) -> None:
         vars(part)["_is_hf_initialized"] = True
 
 
+def set_experts_implementation(experts: Any, name: str) -> None:
+    """The model's public method looks for experts in the source of its class, and so misses a subclass's."""
+    experts.config._experts_implementation = name
+
+
 def gate_of(experts: Any) -> Callable[[Tensor], Tensor]:
     """What an experts module does between its two matmuls."""
     return experts._apply_gate

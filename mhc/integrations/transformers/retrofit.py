@@ -151,7 +151,7 @@ def _check_forward(layer: nn.Module, structure: Structure) -> None:
     """Check, with stubs for its parts, that the layer's forward is two pre-norm residual steps and no more."""
 
     def run() -> tuple[Tensor, Tensor]:
-        first, second, attention, mlp = layers.Stub(1), layers.Stub(2), layers.Stub(3, pair=True), layers.Stub(4)
+        first, second, attention, mlp = layers.Stub(1), layers.Stub(2), layers.Stub(3, extras=1), layers.Stub(4)
         parts = dict(zip((*structure.norms, structure.attention, "mlp"), (first, second, attention, mlp), strict=True))
         clone = layers.with_children(layer, parts)
         _attach(clone, structure, [_Sum(), _Sum()])
