@@ -3,6 +3,7 @@
 - `pretrained`: the transformers config, as a dict.
 - `generation`: the generation config, as a dict. Older checkpoints have none.
 - `upcycle`, `connections`: the keywords of `upcycle_model` and of `add_hyper_connections`, or None.
+- `quant`, `expert_quant`: those of `patch_model`. Older checkpoints have neither.
 """
 
 import json
@@ -24,6 +25,7 @@ from mhc.data.batches import Batch
 from mhc.errors import UsageError, require
 
 TIED = "tie_word_embeddings"
+QUANTS = ("quant", "expert_quant")
 # With these, a transformers config can name a kernel to download and run.
 _NAMES_CODE = ("attn_implementation", "experts_implementation", "quantization_config", "auto_map")
 
@@ -73,7 +75,7 @@ class StockObjective(Objective):
 
 
 class PretrainedAdapter(Adapter):
-    """A stock model, with the experts and the connections that the config adds.
+    """A stock model on our kernels, with the experts and the connections that the config adds.
 
     Attributes:
         source: The hub name or the folder of the first weights; None if a checkpoint or an export has them.
@@ -91,6 +93,7 @@ class PretrainedAdapter(Adapter):
         added = {
             "upcycle": upcycle if upcycle["num_experts"] else None,
             "connections": connections if connections["kind"] else None,
+            **{key: keys.get(key, "none") for key in QUANTS},
         }
         if stored is None:
             adapter = cls({PRETRAINED: _read_config(name)} | added)
@@ -115,7 +118,11 @@ class PretrainedAdapter(Adapter):
 
     def model_settings(self, source: str) -> dict[str, Any]:
         added = {name: self.model_config[name] or {} for name in ("upcycle", "connections")}
-        return fields.merge(fields.defaults_of(PretrainedConfig), {"name": source} | added)
+        return fields.merge(fields.defaults_of(PretrainedConfig), {"name": source} | added | self._quants)
+
+    @property
+    def _quants(self) -> dict[str, str]:
+        return {key: self.model_config.get(key, "none") for key in QUANTS}
 
     @property
     def vocab_size(self) -> int | None:
@@ -199,11 +206,14 @@ class PretrainedAdapter(Adapter):
 
     def _retrofit(self, model: Any) -> nn.Module:
         from mhc.integrations import transformers as ours
+        from mhc.integrations.transformers import documents, patch
 
         if upcycle := self.keywords["upcycle"]:
             model = ours.upcycle_model(model, **upcycle)
         if connections := self.keywords["connections"]:
             model = ours.add_hyper_connections(model, **connections)
+        patch.apply(model, **self._quants)
+        documents.keep_apart(model)
         return model
 
     def _untie_unless_equal(self, weights: Weights) -> None:

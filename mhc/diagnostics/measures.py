@@ -111,10 +111,13 @@ def expert_metrics(totals: Totals) -> dict[str, Any]:
         "load": slots / slots.sum(),
         "overload": slots.max() * len(slots) / slots.sum() - 1,
         "dead_experts": (slots == 0).sum(),
-        "dropped_slots": totals["dropped_slots"] / slots.sum(),
-        "dropped_tokens": totals["dropped_tokens"] / tokens,
-        "router_entropy": totals["entropy"] / tokens,
     }
+    if "entropy" in totals:  # A router of our own.
+        metrics |= {
+            "dropped_slots": totals["dropped_slots"] / slots.sum(),
+            "dropped_tokens": totals["dropped_tokens"] / tokens,
+            "router_entropy": totals["entropy"] / tokens,
+        }
     for at in ("", "down_"):  # The dispatched tokens, and the input of the experts' down matmul.
         if totals.get(f"{at}values", 0) > 0:
             metrics |= {

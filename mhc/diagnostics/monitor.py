@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from mhc import ops, private
 from mhc.backends.interface import compute_dtype
-from mhc.diagnostics import measures
+from mhc.diagnostics import measures, stock
 from mhc.diagnostics.health import Health
 from mhc.diagnostics.measures import Totals
 from mhc.errors import UsageError
@@ -33,7 +33,10 @@ Layers = dict[tuple[str, str], Totals]  # keyed by "connections" or "experts", a
 
 def can_watch(model: nn.Module) -> bool:
     """Whether a `HealthMonitor` would find anything to measure."""
-    return any(isinstance(m, Router) or (isinstance(m, Connection) and m.watched) for m in model.modules())
+    return any(
+        isinstance(module, Router) or (isinstance(module, Connection) and module.watched) or stock.are_experts(module)
+        for module in model.modules()
+    )
 
 
 class HealthMonitor:
@@ -114,6 +117,9 @@ class HealthMonitor:
                     yield module.experts.register_forward_hook(partial(self._on_experts, name), prepend=True)
             elif isinstance(module, Router):
                 yield module.register_forward_hook(partial(self._on_routing, *layers.get(module, (name, "none"))))
+            elif stock.are_experts(module):
+                hook = partial(self._on_stock_experts, name.rpartition(".experts")[0] or name)
+                yield module.register_forward_pre_hook(hook, with_kwargs=True)
 
     def _start_product(self, *_: Any) -> None:
         self._product: Tensor | None = None
@@ -184,6 +190,15 @@ class HealthMonitor:
             pre = ops.grouped_linear(sent.rows, experts.gate_up.to(output.dtype), sent.counts)
             totals = measures.quant_totals(ops.swiglu(pre, experts.limit), experts.expert_quant, sent.order >= 0)
             measures.add(self._layers.setdefault(("experts", name), {}), {f"down_{k}": v for k, v in totals.items()})
+
+    def _on_stock_experts(self, name: str, experts: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if recomputing():
+            return
+        x, expert_idx = stock.inputs(experts, args, kwargs)
+        x = x.to(autocast_dtype(x.device) or x.dtype)
+        with _aside(x.device):
+            totals = stock.totals(experts, x, expert_idx, self._real(name, x.shape[:1], x.device))
+            measures.add(self._layers.setdefault(("experts", name), {}), totals)
 
     def _real(self, name: str, shape: torch.Size, device: torch.device) -> Tensor:
         """The mask [T] for a layer whose tokens have this shape."""

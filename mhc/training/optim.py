@@ -61,6 +61,7 @@ def hidden_matrices(model: nn.Module, head: Tensor | None) -> list[Tensor]:
             others -= {
                 weight for layer in module.children() if layer is not module.branch for weight in layer.parameters()
             }
+            others.discard(getattr(module, "fn", None))  # And for a stock connection's matrix, patched or not.
         by_name = re.search(r"Norm|Router$", type(module).__name__) or name.endswith(("mlp.gate", ".router"))
         if by_name or isinstance(module, NOT_FOR_MUON):
             others.update(module.parameters(recurse=False))

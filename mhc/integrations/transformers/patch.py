@@ -80,6 +80,7 @@ def apply(model: Any, quant: str = "none", expert_quant: str = "none") -> Report
         _own_config(model)
     for module in stock:
         private.set_experts_implementation(module, experts.NAMES[quant, expert_quant])
+        module.mhc_quant = quant  # For the health metrics.
     for moe in ours:
         _quantise(moe, quant, expert_quant)
     for module in (*exported, *exported_connections):
