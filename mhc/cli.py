@@ -179,7 +179,9 @@ def add_export(command: AddCommand) -> None:
     add_saved_model(parser, stock=False)
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     parser.add_argument(
-        "--format", default="safetensors", help="safetensors (default), transformers, tensor-cache or onnx"
+        "--format",
+        default="safetensors",
+        help="safetensors (default), transformers, tensor-cache, onnx, or peft (LoRA)",
     )
     parser.add_argument("--dtype", help="bf16 or fp32 (default: as stored); connections and router biases stay fp32")
     parser.add_argument("--shard-size", help="such as 500MB (default: 2GiB; 32MiB for tensor-cache)")

@@ -428,12 +428,11 @@ def _check_lora(config: Config) -> None:
         raise UsageError(
             "lora.rank adapts a trained model: give model=pretrained, or init_from=RUN with the reference model"
         )
-    if schema is PretrainedConfig and config.init_from is None:
-        if config.model["upcycle"]["num_experts"] or config.model["connections"]["kind"]:
-            raise UsageError(
-                "lora.rank would freeze the new layers of model.upcycle or model.connections before they have learnt "
-                "anything: train those in a run of their own, and then use init_from=RUN"
-            )
+    if config.init_from is None and (config.model["upcycle"]["num_experts"] or config.model["connections"]["kind"]):
+        raise UsageError(
+            "lora.rank would freeze the new layers of model.upcycle or model.connections before they have learnt "
+            "anything: train those in a run of their own, and then use init_from=RUN"
+        )
     if config.optim.name == "muon":
         raise UsageError("Muon's steps are scaled for whole matrices, not for LoRA's thin factors: use optim=adamw")
     if config.parallel.stages > 1:

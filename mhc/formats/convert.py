@@ -7,9 +7,20 @@ import torch
 
 from mhc import adapters
 from mhc.data import tokenizer_from_state
+from mhc.formats import peft
 from mhc.formats.checkpoint import read_checkpoint
-from mhc.formats.export import check_format, check_request, export_model, find_export, read_export, write_export
+from mhc.formats.export import (
+    FORMATS,
+    check_format,
+    check_request,
+    export_model,
+    find_export,
+    read_export,
+    write_export,
+)
 from mhc.formats.load import RUN_REMEDY, explained, load_saved
+from mhc.formats.lora import merged
+from mhc.ops import checks
 
 
 def export_saved(
@@ -18,7 +29,11 @@ def export_saved(
     """Export a run folder, a checkpoint or another export, with `export_model`'s options.
 
     A checkpoint of the reference model is read and written one shard at a time, unless the format is ONNX.
+    A LoRA run is exported with its adapters merged, or as those alone in the format "peft".
     """
+    checks.one_of("format", options.get("format", FORMATS[0]), (*FORMATS, peft.FORMAT))
+    if options.get("format") == peft.FORMAT:
+        return peft.export_peft(path, out, **{name: value for name, value in options.items() if name != "format"})
     check_request(out, **options)
     folder, format = find_export(path), options.get("format", "safetensors")
     stored = read_export(folder).model_config if folder else read_checkpoint(path, verify=False).header["model_config"]
@@ -30,7 +45,7 @@ def export_saved(
         return export_model(saved.model, saved.tokenizer, out, **options)
 
     adapter.check_trust(path, trust_code)
-    checkpoint = read_checkpoint(path)
+    checkpoint = merged(read_checkpoint(path))
     with explained(checkpoint.path, RUN_REMEDY), torch.device("meta"):
         model = adapter.construct()
         model.load_state_dict({name: torch.empty(tuple(w.shape)) for name, w in checkpoint.state_dict.items()})

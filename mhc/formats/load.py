@@ -20,6 +20,7 @@ from mhc.errors import UsageError
 from mhc.formats.checkpoint import Checkpoint, read_checkpoint
 from mhc.formats.export import CONFIG_FILE, RUN_KEY, find_export, read_export
 from mhc.formats.folders import read_json
+from mhc.formats.lora import merged
 from mhc.models import generate
 
 RUN_MARKS = ("checkpoints/*.ckpt", "last.ckpt", "step-*.ckpt", "header.pt")
@@ -78,7 +79,7 @@ def load_model(path: str | os.PathLike[str], *, trust_code: bool = False) -> Any
     if folder := find_export(path):
         export = read_export(folder)
         return _loaded(folder, export.model_config, lambda: export.weights, trust_code, EXPORT_REMEDY)[0]
-    checkpoint = read_checkpoint(path)
+    checkpoint = merged(read_checkpoint(path))
     return _loaded(checkpoint.path, checkpoint.header["model_config"], _reader(checkpoint), trust_code, RUN_REMEDY)[0]
 
 
@@ -89,7 +90,7 @@ def load_saved(path: str | os.PathLike[str], *, trust_code: bool = False) -> Sav
         model, model_config = _loaded(folder, export.model_config, lambda: export.weights, trust_code, EXPORT_REMEDY)
         tokenizer, seq_len, config = tokenizer_from_folder(folder), export.seq_len, export.config
     else:
-        checkpoint = read_checkpoint(path)
+        checkpoint = merged(read_checkpoint(path))
         header, config = checkpoint.header, checkpoint.header["config"]
         read = _reader(checkpoint)
         model, model_config = _loaded(checkpoint.path, header["model_config"], read, trust_code, RUN_REMEDY)

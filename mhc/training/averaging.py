@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
+from mhc.adapters.lora import adapted_weight
 from mhc.adapters.objective import widened
 from mhc.errors import UsageError
 from mhc.formats.checkpoint import Checkpoint
@@ -97,6 +98,7 @@ class Averaging(Callback):
     def _start(self, model: nn.Module) -> AveragedModel:
         device, with_buffers, keywords = private.averaging_options(self.rule)
         names = {tensor: name for name, tensor in model.state_dict(keep_vars=True).items()}  # A tied one comes once.
+        with_buffers = with_buffers and not any(map(adapted_weight, names.values()))  # LoRA's base does not change.
         self.names = [name for tensor, name in names.items() if _changes(tensor, with_buffers)]
         self.averaged = AveragedModel(_listed(self._live(model)), device, **keywords)
         return self.averaged

@@ -14,10 +14,12 @@ from torch.optim import Optimizer
 
 from mhc.adapters import Adapter
 from mhc.adapters.base import Weights
+from mhc.adapters.lora import add_lora
 from mhc.config import Config
 from mhc.data.batches import Batch
 from mhc.errors import UsageError
 from mhc.formats.checkpoint import FORMAT_VERSION, Checkpoint
+from mhc.formats.lora import Base
 from mhc.parallel import gradients
 from mhc.parallel.fsdp import register_forward_method
 from mhc.training import private, ranks
@@ -27,6 +29,7 @@ from mhc.training.data import TextData, validation_losses
 from mhc.training.distribution import check_layout, distribute, wrap_blocks
 from mhc.training.graphs import GRAPH, GraphedPasses
 from mhc.training.hardware import Hardware, seed_device
+from mhc.training.lora import only_adapters
 from mhc.training.nonfinite import find_culprit
 from mhc.training.optim import build_optimizer, build_schedule
 from mhc.training.step import Passes, PipelinePasses
@@ -64,6 +67,7 @@ class LanguageModel(LightningModule):
     """Next-token prediction with `self.model`, which `build` makes.
 
     Attributes:
+        base: Under LoRA, where the frozen weights come from.
         result: The latest step's loss, gradient norm and learning rate.
         val_losses: The latest validation's losses.
         finished: Whether that validation was the run's last, on the whole split.
@@ -72,9 +76,9 @@ class LanguageModel(LightningModule):
     model: nn.Module
     header: Callable[[], dict[str, Any]]  # what a checkpoint records besides tensors
 
-    def __init__(self, config: Config, adapter: Adapter) -> None:
+    def __init__(self, config: Config, adapter: Adapter, base: Base | None = None) -> None:
         super().__init__()
-        self.config, self.adapter = config, adapter
+        self.config, self.adapter, self.base = config, adapter, base
         self.automatic_optimization = False
         self.schedule = build_schedule(config.optim, config.trainer.max_steps)
         self.progress = Progress()
@@ -101,6 +105,8 @@ class LanguageModel(LightningModule):
         data.documents_on_host = adapter.kind == "reference" and config.compile != GRAPH
         on_meta = adapter.build_meta() if hardware.world_size > 1 and adapter.has_stages else None
         self.model = adapter.build(config.seed, stored) if on_meta is None else on_meta
+        with torch.device("cpu" if on_meta is None else "meta"):
+            add_lora(self.model, config.lora)
         self.objective = adapter.objective(self.model)
         self._try_model(data.vocab_size, hardware)
         if data.chat_rows and not self.objective.masks_documents():
@@ -139,7 +145,8 @@ class LanguageModel(LightningModule):
         self.progress.step += 1
         self.progress.tokens += self._targets
         if self.result.finite:
-            self.objective.update_balance()
+            # Under LoRA the routers' biases are the base model's, and stay so.
+            (self.objective.update_balance if self.base is None else self.objective.discard_balance)()
             self.progress.skipped_in_a_row = 0
         else:
             self.objective.discard_balance()
@@ -185,18 +192,20 @@ class LanguageModel(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Make the file of a user's ModelCheckpoint one that `load_model` and `init_from` open."""
         header = self.header()
-        checkpoint |= {name: header[name] for name in ("config", "model_config", "tokenizer")}
+        checkpoint |= {name: header[name] for name in ("config", "model_config", "tokenizer", "lora") if name in header}
         checkpoint["format_version"] = FORMAT_VERSION
         checkpoint["state_dict"] = {name.removeprefix("model."): w for name, w in checkpoint["state_dict"].items()}
         if self.averaging is not None:
             checkpoint |= gathered({"state_dict": self.averaging.to_checkpoint(self.model)[0]})
+        if self.base is not None:
+            checkpoint["state_dict"] = only_adapters(checkpoint["state_dict"])
 
     def to_checkpoint(self, sections: Sections) -> Sections:
         """What to save of the live tensors. Under weight averaging, the model in a checkpoint is the average."""
-        if self.averaging is None:
-            return sections
-        weights, entries = self.averaging.to_checkpoint(self.model)
-        return sections | {"state_dict": weights, "optimizer": sections["optimizer"] | entries}
+        if self.averaging is not None:
+            weights, entries = self.averaging.to_checkpoint(self.model)
+            sections = sections | {"state_dict": weights, "optimizer": sections["optimizer"] | entries}
+        return sections if self.base is None else sections | {"state_dict": only_adapters(sections["state_dict"])}
 
     def from_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         """Take back any average, and return what training resumes from."""

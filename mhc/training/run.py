@@ -16,9 +16,12 @@ from lightning.pytorch.callbacks import ProgressBar, WeightAveraging
 from torch import nn
 
 from mhc import adapters, backends
+from mhc.adapters.lora import add_lora
 from mhc.config import Config
 from mhc.errors import UsageError
+from mhc.formats import lora
 from mhc.formats.checkpoint import Checkpoint, StoredTensor, read_checkpoint
+from mhc.formats.lora import Base
 from mhc.nn import MoE
 from mhc.parallel.layout import Layout
 from mhc.training import private
@@ -41,6 +44,7 @@ from mhc.training.launch.cluster import ranks_together
 from mhc.training.launch.environment import adopt_ranks, started_as_a_rank
 from mhc.training.launch.launcher import launch
 from mhc.training.launch.signals import outliving_the_reader
+from mhc.training.lora import find_base
 from mhc.training.module import LanguageModel
 from mhc.training.oom import check_batch_memory, check_model_memory, explained_if_out_of_memory
 from mhc.training.optim import hidden_matrices
@@ -61,7 +65,8 @@ def train(config: Config | Mapping[str, Any], callbacks: Sequence[Callback] = ()
     layout = check_layout(config, 0, hardware.world_size)
     start = resumed_checkpoint(config.resume, config.run_dir)
     resumed = None if start is None else read_checkpoint(start, verify=False)
-    header, stored = None if resumed is None else resumed.header, _stored_model(config, resumed)
+    base = find_base(config, resumed)
+    header, stored = None if resumed is None else resumed.header, _stored_model(config, resumed, base)
     _describe(config, None, stored, layout, hardware)  # The model's mistakes should not wait for the corpus.
     loggers, configured = Loggers(config, RunFolder(str(config.run_dir))), build_callbacks(config)
     check_capturable(config, hardware, [*configured, *callbacks])
@@ -77,7 +82,7 @@ def train(config: Config | Mapping[str, Any], callbacks: Sequence[Callback] = ()
 
     with outliving_the_reader(), ranks_together(hardware) as fail_fast, explained_if_out_of_memory():
         data = TextData(config, header)
-        module = LanguageModel(config, _describe(config, data.vocab_size, stored, layout, hardware))
+        module = LanguageModel(config, _describe(config, data.vocab_size, stored, layout, hardware), base)
         module.build(data, hardware, None if stored is None else stored.read)
         del resumed, stored  # They keep their files open, which a later checkpoint may delete.
         return _fit(module, data, hardware, loggers, fail_fast, _with_averaging(module, [*configured, *callbacks]))
@@ -91,14 +96,14 @@ class _StoredModel(NamedTuple):
         return {name: stored.read() for name, stored in self.weights.items()}
 
 
-def _stored_model(config: Config, resumed: Checkpoint | None) -> _StoredModel | None:
+def _stored_model(config: Config, resumed: Checkpoint | None, base: Base | None) -> _StoredModel | None:
     """The model that `model.*` names, if the resumed checkpoint or `init_from` holds it."""
     key = adapters.adapter_class(config.model).name_key
-    if resumed is not None:
+    if resumed is not None and base is None and lora.KEY not in resumed.header:
         same = resumed.header.get("config", {}).get("model", {}).get(key) == config.model[key]
         return _StoredModel(resumed.header["model_config"], resumed.state_dict) if same else None
     if config.init_from is not None and config.model[key] == config.init_from:
-        initial = read_initial_weights(config.init_from, verify=False)
+        initial = read_initial_weights(config.init_from if base is None else base.source, verify=False)
         return _StoredModel(initial.model_config, initial.weights)
     return None
 
@@ -110,6 +115,8 @@ def _describe(
     adapter = adapters.describe(config.model, vocab_size, None if stored is None else stored.model_config)
     adapter.check_length(config.data.seq_len)
     if (vocab_size or adapter.vocab_size) and (model := adapter.build_meta()) is not None:
+        with torch.device("meta"):
+            add_lora(model, config.lora)
         _check_meta_model(config, model, adapter, hardware)
     check_batch_memory(config, adapter, layout, hardware)
     return adapter

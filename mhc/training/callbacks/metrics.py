@@ -15,6 +15,7 @@ from mhc.training import private, ranks
 from mhc.training.checkpoint.run_dir import RunFolder
 from mhc.training.data import TextData
 from mhc.training.hardware import peak_flops, peak_memory_mb
+from mhc.training.lora import lora_sizes
 from mhc.training.module import LanguageModel
 
 COLUMNS = (*STEP_COLUMNS, *SUMMARY, "flops_per_s", "mfu")
@@ -25,7 +26,7 @@ class Metrics(Callback):
     """All ranks keep time and fill `trainer.callback_metrics`; rank 0 writes.
 
     Attributes:
-        sizes: The model's `parameters`, `active_parameters` and `flops_per_token`.
+        sizes: The model's `parameters`, `active_parameters` and `flops_per_token`, and LoRA's `trained_parameters`.
         health: A reading of this step, for its row.
     """
 
@@ -37,6 +38,8 @@ class Metrics(Callback):
             "active_parameters": module.adapter.active_parameters(module.model),
             "flops_per_token": module.adapter.flops_per_token(module.model, data.seq_len),
         }
+        if module.base is not None:
+            self.sizes |= lora_sizes(module.adapter, module.model, data.seq_len)
         self.file: MetricsFile | None = None
         self.bar: Any = None
         self.health: dict[str, float] = {}

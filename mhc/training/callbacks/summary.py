@@ -25,8 +25,9 @@ class Summary(Callback):
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
         sizes = self.metrics.sizes
+        adapters = "" if self.module.base is None else f"LoRA's {sizes['trained_parameters']:,} of "
         ranks.log(
-            f"Training {sizes['parameters']:,} parameters ({sizes['active_parameters']:,} active) on "
+            f"Training {adapters}{sizes['parameters']:,} parameters ({sizes['active_parameters']:,} active) on "
             f"{self.data.train_tokens:,} tokens, with {trainer.world_size} x {self.module.device.type} in "
             f"{trainer.precision}. Run folder: {self.folder.path}"
         )

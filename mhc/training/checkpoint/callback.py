@@ -10,8 +10,9 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Timer
 
+from mhc.adapters.lora import draw_lora
 from mhc.formats.checkpoint import read_checkpoint, step_file
-from mhc.training import private, ranks
+from mhc.training import lora, private, ranks
 from mhc.training.callbacks.metrics import Metrics
 from mhc.training.checkpoint import callback_states, state
 from mhc.training.checkpoint.init_from import read_initial_weights
@@ -74,14 +75,17 @@ class Checkpoints(Callback):
             trainer.fit_loop.epoch_loop.max_steps = self.first_step
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
-        if self.start.checkpoint is not None:
-            self._restore(trainer, self.start.checkpoint)
-        elif (source := self.config.init_from) is not None:
-            model = self.module.model
+        model, base, resumed = self.module.model, self.module.base, self.start.checkpoint
+        source = self.config.init_from if resumed is None else None
+        if base is not None:  # A LoRA checkpoint has only the adapters.
+            source = None if base.stock else base.source
+            draw_lora(model, self.config.seed)
+        if source is not None:
             ranks.on_every_rank(lambda: state.load_weights(model, read_initial_weights(source, verify=False).weights))
-        else:
-            return
-        reset_peak_memory(self.module.device)  # The mapped file has counted as this process's memory.
+        if resumed is not None:
+            self._restore(trainer, resumed)
+        if source or resumed:
+            reset_peak_memory(self.module.device)  # The mapped file has counted as this process's memory.
 
     def on_train_start(self, *_: Any) -> None:
         self.signals.catch()
@@ -140,6 +144,7 @@ class Checkpoints(Callback):
             "data_position": self.data.position(self.module.progress.step),
             "callback_states": callback_states.pack_states(self.callbacks),
             "stop_rules": callback_states.stop_rules(self.callbacks) if self.stopped_early else None,
+            **lora.header_entry(self.config, self.module.model, self.module.base),
         }
 
     def _claim(self) -> Start:
@@ -148,6 +153,7 @@ class Checkpoints(Callback):
         start = Start(self.folder.path, self.folder.choose_start(config.resume))
         if start.checkpoint is not None:
             checkpoint = read_checkpoint(start.checkpoint)
+            lora.check_base(module.base, checkpoint)
             notes = check_resume(checkpoint, self.header())
             start.progress = Progress(**checkpoint.header["progress"])
             start.in_run_dir = self.folder.holds(start.checkpoint)

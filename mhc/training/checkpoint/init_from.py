@@ -7,10 +7,12 @@ from typing import Any
 from torch import nn
 
 from mhc import adapters
+from mhc.adapters.lora import adapted_weight
 from mhc.data import Tokenizer, tokenizer_from_folder, tokenizer_from_state
 from mhc.errors import UsageError
 from mhc.formats.checkpoint import StoredTensor, read_checkpoint
 from mhc.formats.export import find_export, read_export
+from mhc.formats.lora import merged
 
 SHOWN = 8  # of each kind of misfit
 
@@ -32,7 +34,7 @@ class InitialWeights:
 
     def check(self, model: nn.Module, model_config: Mapping[str, Any], tokenizer: Tokenizer) -> list[str]:
         """Raise a `UsageError` that names the weights that do not fit; else return the differences worth a note."""
-        ours = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+        ours = {name: list(tensor.shape) for name, tensor in model.state_dict().items() if not adapted_weight(name)}
         theirs = {name: list(stored.shape) for name, stored in self.weights.items()}
         misfits = [
             [f"{n} is {theirs[n]} there and {ours[n]} here" for n in ours if theirs.get(n, ours[n]) != ours[n]],
@@ -60,7 +62,7 @@ def read_initial_weights(source: object, verify: bool = True) -> InitialWeights:
             export = read_export(folder)
             weights = {name: StoredTensor(w.shape, [([0] * w.ndim, w)]) for name, w in export.weights.items()}
             return InitialWeights(source, weights, export.model_config, tokenizer_from_folder(folder))
-        checkpoint = read_checkpoint(source, verify=verify)
+        checkpoint = merged(read_checkpoint(source, verify=verify))
     except UsageError as error:
         raise UsageError(f"init_from: {error}") from error
     header = checkpoint.header

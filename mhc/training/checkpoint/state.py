@@ -19,6 +19,7 @@ from mhc.parallel import Pipeline
 from mhc.parallel.gradients import local_part
 from mhc.parallel.init import local_slices
 from mhc.training import ranks
+from mhc.training.lora import only_adapters
 
 Sections = dict[str, dict[str, Tensor]]
 
@@ -67,7 +68,7 @@ def gathered(sections: Sections) -> Sections:
 @torch.no_grad()
 def restore(model: nn.Module, optimizer: Optimizer, checkpoint: Checkpoint) -> None:
     """Load weights and optimiser state. Each rank reads only the pieces that it holds."""
-    live = model.state_dict()
+    live = only_adapters(model.state_dict()) or model.state_dict()
     shapes = {(name, tuple(tensor.shape)) for name, tensor in live.items()}
     stored_shapes = {(name, tuple(stored.shape)) for name, stored in checkpoint.state_dict.items()}
     if odd := shapes - stored_shapes if isinstance(model, Pipeline) else shapes ^ stored_shapes:
@@ -90,9 +91,10 @@ def restore(model: nn.Module, optimizer: Optimizer, checkpoint: Checkpoint) -> N
 
 @torch.no_grad()
 def load_weights(model: nn.Module, weights: Mapping[str, StoredTensor]) -> None:
-    """Fill the model from `weights`, whose names and shapes fit it."""
+    """Fill the model from `weights`, whose names and shapes fit it. Under LoRA they are the base or the adapters."""
     for name, tensor in model.state_dict().items():
-        _fill(tensor, weights[name])
+        if name in weights:
+            _fill(tensor, weights[name])
 
 
 def _fill(tensor: Tensor, stored: StoredTensor) -> Tensor:
