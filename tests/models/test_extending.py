@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -138,6 +139,14 @@ def test_the_guides_command_trains_resumes_and_loads(ideas, tmp_path, capsys):
     capsys.readouterr()
     assert cli.main(["plan", *words, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["memory_mb"] > 0
+
+
+def test_the_plan_finds_a_part_in_the_working_directory(ideas, tmp_path, monkeypatch):
+    shutil.copy(ideas.__file__, tmp_path / "nearby.py")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", ".")])  # As in a console script.
+    assert cli.main(["plan", "model.attention={_target_:nearby.MLA}"]) == 0
+    assert Path(sys.modules.pop("nearby").__file__).samefile("nearby.py")
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from mhc import fields
+from mhc.adapters import search_working_directory
 from mhc.config import Config, with_defaults
 from mhc.errors import UsageError
 from mhc.training.checkpoint.inherit import Values, inherited, with_secrets
@@ -26,6 +27,7 @@ OPTIONS = {"--config-path": "path", "-cp": "path", "--config-name": "name", "-cn
 
 def compose_config(words: Sequence[str]) -> Config:
     """The config that `mhc train` would take from these words. A corpus or a source that they lack is left out."""
+    search_working_directory()
     overrides = [forced(as_typed(word, sweep=False)) for word in words]
     with explained(), hydra.initialize_config_dir(str(config_dir()), version_base="1.3"):
         return job_config(plain(hydra.compose("train", overrides)), "train", overrides, lenient=True)
