@@ -2,6 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
+from dataclasses import fields
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,16 +12,19 @@ from mhc.models.attention import Attention, Context
 from mhc.models.config import TransformerConfig
 from mhc.models.costs import Sizes, matmul_flops, unknown_cost
 from mhc.models.layers import RMSNorm
-from mhc.nn import HashTable, MoE, SwiGLU, parts
+from mhc.nn import HashTable, MoE, Router, SwiGLU, parts
 from mhc.ops import checks
 
+
+def options_of(*layers: type) -> tuple[str, ...]:
+    """The model's options that these layers' constructors name, other than `dim` and `heads`."""
+    named = {name for layer in layers for name in inspect.signature(layer).parameters} - {"dim", "heads"}
+    return tuple(field.name for field in fields(TransformerConfig) if field.name in named)
+
+
 ATTENTIONS = {"gqa": Attention}
-ATTENTION_OPTIONS = ("kv_heads", "qk_norm")
-MOE_OPTIONS = (
-    *("num_experts", "top_k", "hidden_dim", "shared_experts", "quant", "swiglu_limit"),
-    *("score", "select", "renormalize", "routed_scale", "losses", "balancer", "capacity_factor", "drop_by"),
-    *("drop_in_eval", "expert_quant", "experts"),
-)
+ATTENTION_OPTIONS = options_of(*ATTENTIONS.values())
+MOE_OPTIONS = options_of(MoE, Router)
 
 
 class Branch(nn.Module, ABC):
