@@ -144,7 +144,7 @@ class HyperConnection(Connection):
             pre, state = self._own_read(x)
             return weigh_streams(x, pre), state
         h, state = self.linked_read(x)
-        return h, state._replace(port=None)
+        return h, state._replace(placeholder=None)
 
     def linked_read(self, x: Tensor) -> tuple[Tensor, ReadState]:
         """A `read` with a faster backward, for a state that goes to `write` as it is. See `ops.streams.linked_read`."""

@@ -47,7 +47,7 @@ class Op:
     """`mhc::name`. It runs with autocast off, and takes and gives contiguous tensors.
 
     fake, flops: give empty results for the compiler, and a count for `FlopCounterMode`, from the arguments they name.
-    port_in, port_out: the argument, and the place of the result, that is a `port` and is left as it is.
+    placeholder_in, placeholder_out: the argument, and the result's place, of a `placeholder`, which is not copied.
     PyTorch's dispatcher costs as much as a small kernel, so a call that nothing traces goes around it.
     """
 
@@ -57,20 +57,20 @@ class Op:
         function: Function,
         fake: Function,
         flops: Function | None = None,
-        port_in: str | None = None,
-        port_out: int = -1,
+        placeholder_in: str | None = None,
+        placeholder_out: int = -1,
         tags: tuple[torch.Tag, ...] = (),
     ) -> None:
         self.name, self.arguments = name, _names(function)
-        port_at, fake = self.arguments.index(port_in) if port_in else -1, self._by_name(fake)
+        placeholder_at, fake = self.arguments.index(placeholder_in) if placeholder_in else -1, self._by_name(fake)
 
         @functools.wraps(function)
         def run(*args: Any) -> Any:
             with full_precision(args[0].device):
-                results = function(*_contiguous(args, port_at))
+                results = function(*_contiguous(args, placeholder_at))
             if isinstance(results, Tensor):
                 return _own(results.contiguous())
-            return tuple(map(_own, _contiguous(results, port_out)))
+            return tuple(map(_own, _contiguous(results, placeholder_out)))
 
         def traced(*args: Any) -> Any:
             # Inductor's cache key has an op's name but not its code, and would serve an old backward after an upgrade.
@@ -174,7 +174,7 @@ def int32(ids: Tensor) -> Tensor:
     return ids if ids.dtype == torch.int32 else ids.clamp(-(2**31), 2**31 - 1).int()
 
 
-def port(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def placeholder(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Zeros of this shape that hold no memory: they carry the gradient of values that travel some other way."""
     zeros = like.new_empty_strided(like.shape, (0,) * like.ndim, dtype=dtype)
     if zeros.numel():

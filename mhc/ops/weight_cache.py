@@ -80,7 +80,7 @@ def accumulated(weight: Tensor | None, grad: Tensor) -> Tensor | None:
 
 
 # An op, so that selective checkpointing sees the same calls whether or not the copy is there already.
-@op("cast_weight", lambda weight, dtype: weight.new_empty(weight.shape, dtype=dtype), port_in="weight")
+@op("cast_weight", lambda weight, dtype: weight.new_empty(weight.shape, dtype=dtype), placeholder_in="weight")
 def cast_op(weight: Tensor, dtype: torch.dtype) -> Tensor:
     form = dtype, torch.is_inference_mode_enabled()  # A copy made in inference mode cannot be saved for backward.
     return derived(weight, form, lambda: torch.empty_like(weight, dtype=dtype).copy_(weight.detach())).detach()

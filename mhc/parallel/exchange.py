@@ -17,7 +17,7 @@ from mhc.backends.interface import compute_dtype
 from mhc.backends.portable.routing import take, widen
 from mhc.nn.dispatcher import Dispatcher, Pending, Rows
 from mhc.ops import checks
-from mhc.ops.library import port, product_dtype
+from mhc.ops.library import placeholder, product_dtype
 from mhc.ops.moe.routed import Received
 from mhc.parallel import all_to_all
 
@@ -135,7 +135,7 @@ class _Route:
             rows, *scales, weights, ids = arriving.wait()
             if not scales:
                 return rows, weights, ids.int()
-            return port(rows, self.dtype), weights, ids.int(), rows, scales[0][:, 0]
+            return placeholder(rows, self.dtype), weights, ids.int(), rows, scales[0][:, 0]
 
         return Pending(wait)
 

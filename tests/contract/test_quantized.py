@@ -7,7 +7,7 @@ import torch
 
 from mhc import ops, reference
 from mhc.backends.portable.routing import quantize
-from mhc.ops.library import port
+from mhc.ops.library import placeholder
 from mhc.ops.moe.routed import Received
 from tests.compare import assert_near, forward_backward, relative_error
 from tests.experts import expert_inputs
@@ -70,7 +70,7 @@ def test_tokens_received_from_other_ranks(backend, dtype, quant, expert_quant):
     settings = {"quant": quant, "expert_quant": expert_quant}
 
     def ours(x, *rest):
-        x = x - x.detach() + port(x) if encoded else x  # Only the codes hold the values.
+        x = x - x.detach() + placeholder(x) if encoded else x  # Only the codes hold the values.
         return ops.routed_swiglu(x, *rest, **settings, received=Received(18, *encoded))
 
     formula = functools.partial(reference.experts, **settings)

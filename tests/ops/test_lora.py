@@ -12,7 +12,7 @@ from mhc import ops, reference
 from mhc.backends import cpu
 from mhc.backends.portable.routing import quantize
 from mhc.errors import UsageError
-from mhc.ops.library import port
+from mhc.ops.library import placeholder
 from mhc.ops.moe.lora import lora_op
 from mhc.ops.moe.routed import Received
 from tests.compare import TOLERANCE, assert_near, forward_backward
@@ -66,7 +66,7 @@ def test_tokens_received_from_other_ranks(on_cpu):
     received = Received(19, *quantize(inputs[0], "int8"))
 
     def ours(x, *rest):
-        return with_adapters(x - x.detach() + port(x), *rest, quant="int8", received=received)
+        return with_adapters(x - x.detach() + placeholder(x), *rest, quant="int8", received=received)
 
     formula = partial(merged_experts, quant="int8")
     assert_near(forward_backward(ours, *inputs), forward_backward(formula, *doubled(inputs)), 2e-3)

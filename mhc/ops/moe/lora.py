@@ -81,7 +81,7 @@ def _flops(**given: Any) -> int:
     return 2 * rows * sum(m.shape[1] * m.shape[2] * (1 + wanted) for m, wanted in pairs if m is not None)
 
 
-@op("lora_swiglu", _fake, flops=_flops, port_in="x")
+@op("lora_swiglu", _fake, flops=_flops, placeholder_in="x")
 def lora_op(
     x: Tensor,
     codes: Tensor | None,
@@ -115,7 +115,7 @@ def lora_op(
     return passes.summed(out, weights), pre, low_x, low_hidden, *passes.plan
 
 
-@op("lora_swiglu_backward", _fake_gradients, flops=_flops, port_in="x")
+@op("lora_swiglu_backward", _fake_gradients, flops=_flops, placeholder_in="x")
 def lora_backward_op(
     grad: Tensor,
     x: Tensor,

@@ -21,7 +21,7 @@ class Received(NamedTuple):
     """What is known of T tokens that came from other ranks."""
 
     slots: int  # how many of their T*k slots are for the experts here
-    codes: Tensor | None = None  # [T, dim], if they came quantised; x is then a `port`
+    codes: Tensor | None = None  # [T, dim], if they came quantised; x is then a `placeholder`
     scales: Tensor | None = None  # [T]
 
 
@@ -91,7 +91,7 @@ def _flops(weights: Tensor, down: Tensor, slots: int | None) -> int:
     return 6 * (weights.numel() if slots is None else slots) * down.shape[1] * down.shape[2]
 
 
-@op("routed_swiglu", _fake, flops=_flops, port_in="x")
+@op("routed_swiglu", _fake, flops=_flops, placeholder_in="x")
 def routed_op(
     x: Tensor,
     codes: Tensor | None,
@@ -116,7 +116,7 @@ def routed_op(
     "routed_swiglu_backward",
     _fake_gradients,
     flops=lambda weights, down, slots, frozen: _flops(weights, down, slots) * (1 if frozen else 2),
-    port_in="x",
+    placeholder_in="x",
 )
 def routed_backward_op(
     grad: Tensor,

@@ -18,7 +18,6 @@ from mhc.ops.library import int32, op
 from mhc.ops.moe.steps import combiner, dispatcher
 
 QUANTS = ("none", *CODE_DTYPES)
-check_tokens = checks.tokens  # It was released from here.
 
 
 @dataclass

@@ -27,13 +27,14 @@ class Chain:
     def __init__(self, x: Tensor, pre: Tensor | None = None, keep_every: int = 1) -> None:
         self.shape, self.x, self.pre = x.shape, by_token(x, 2), None if pre is None else by_token(pre, 1)
         self.keep_every, self.reads, self.request = keep_every, 0, requested()
-        self.y = self.post = self.res = self.port = None  # The write that waits.
+        self.y = self.post = self.res = self.placeholder = None  # The write that waits.
         self.history: list[Any] = []  # The streams kept last, and the y, post and res of each write since.
         self.replayed: dict[int, Tensor] = {}  # Backward replays these writes once, for all of their reads.
 
     def read(self, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing) -> Tensor:
         """The branch's input [..., dim]."""
-        inputs = *read_inputs(self.x, weight, bias, scale, mixing), self.y, self.post, self.pre, self.res, self.port
+        waiting = self.y, self.post, self.pre, self.res, self.placeholder
+        inputs = *read_inputs(self.x, weight, bias, scale, mixing), *waiting
         compiling = torch.compiler.is_compiling()
         kept = self.reads % self.keep_every == 0 or (not compiling and private.transforming())
         if kept:
@@ -42,8 +43,8 @@ class Chain:
             self.history += [part.detach() for part in (self.y, self.post, self.res)]  # type: ignore[attr-defined]
             settings, replayed = (*mixing, self.request), None if compiling else self.replayed
             results = _ReplayingRead.apply(*inputs, settings, replayed, *self.history)
-        h, pre, self.post, res, self.port, *_, written = results
-        # Their gradients go through the port.
+        h, pre, self.post, res, self.placeholder, *_, written = results
+        # Their gradients go through the placeholder.
         self.x, self.res = self.x.detach() if self.y is None else written, res.detach()
         self.pre, self.reads = None if self.pre is None else pre, self.reads + 1
         if kept:
@@ -59,7 +60,7 @@ class Chain:
         return ReadState(*(part.detach().view(*self.shape[:-2], *part.shape[1:]) for part in parts), None)  # type: ignore[call-arg]
 
     def streams(self) -> Tensor:
-        return write_op(self.x, self.y, self.post, self.res, self.port, self.request).view(self.shape)
+        return write_op(self.x, self.y, self.post, self.res, self.placeholder, self.request).view(self.shape)
 
 
 def _replay(x: Tensor, writes: list[Tensor], request: str) -> dict[int, Tensor]:

@@ -22,12 +22,12 @@ MOST_LITE_STREAMS = 6
 
 
 class ReadState(NamedTuple):
-    """What a read hands to its write. Only a linked read has a port."""
+    """What a read hands to its write. Only a linked read has a placeholder."""
 
     x: Tensor
     post: Tensor
     res: Tensor
-    port: Tensor | None
+    placeholder: Tensor | None
 
 
 def read_streams(
@@ -53,15 +53,16 @@ def write_streams(x: Tensor, y: Tensor, post: Tensor, res: Tensor) -> Tensor:
 
 def linked_read(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing) -> tuple[Tensor, ReadState]:
     """A read whose write sends no gradient through the state's x and res: edits to those pass it straight through."""
-    h, _, post, res, port, *_ = read_op(*read_inputs(x, weight, bias, scale, mixing), *[None] * 5, *mixing, requested())
+    inputs = read_inputs(x, weight, bias, scale, mixing)
+    h, _, post, res, placeholder, *_ = read_op(*inputs, *[None] * 5, *mixing, requested())
     h, post, res = (part.view(*x.shape[:-2], *part.shape[1:]) for part in (h, post, res))
-    return h, ReadState(x, post, res, port)
+    return h, ReadState(x, post, res, placeholder)
 
 
 def linked_write(state: ReadState, y: Tensor) -> Tensor:
     """The write for any state, linked or not."""
-    x, res = (state.x, state.res) if state.port is None else (state.x.detach(), state.res.detach())
-    return _write(x, y, state.post, res, state.port)
+    x, res = (state.x, state.res) if state.placeholder is None else (state.x.detach(), state.res.detach())
+    return _write(x, y, state.post, res, state.placeholder)
 
 
 def coefficients(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing) -> tuple[Tensor, ...]:
@@ -111,14 +112,14 @@ def _check_streams(x: Tensor) -> None:
         raise UsageError(f"x must be [..., streams, dim], as mhc.expand_streams makes it, not {list(x.shape)}")
 
 
-def _write(x: Tensor, y: Tensor, post: Tensor, res: Tensor, port: Tensor | None) -> Tensor:
+def _write(x: Tensor, y: Tensor, post: Tensor, res: Tensor, placeholder: Tensor | None) -> Tensor:
     _check_streams(x)
     *leading, n, dim = x.shape
     checks.shape("post", post, (*leading, n), x)
     checks.shape("res", res, (*leading, n, n), x)
     y, dtype = branch_output(y, (*leading, dim), x), compute_dtype(x.dtype)
     post, res = by_token(post, 1).to(dtype), by_token(res, 2).to(dtype)
-    return write_op(by_token(x, 2), y, post, res, port, requested()).view(x.shape)
+    return write_op(by_token(x, 2), y, post, res, placeholder, requested()).view(x.shape)
 
 
 def branch_output(y: Tensor, shape: tuple[int, ...], x: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """The registered ops behind `streams`, on x [T, n, D], and their gradients.
 
 Apart, a read and a write each have their own full gradient. A connection links them, which saves a pass
-over the streams and a sum of two dx: the read returns a `port`, the write gives its incoming gradient to that
-port, and the read's backward does the mixing's share too. A read can also carry out the last connection's write.
+over the streams and a sum of two dx: the read returns a `placeholder`, the write gives its incoming gradient to that
+placeholder, and the read's backward does the mixing's share too. A read can also carry out the last connection's write.
 """
 
 from types import ModuleType
@@ -13,7 +13,7 @@ from torch import Tensor
 from mhc.backends import choose, portable
 from mhc.backends.choice import offers
 from mhc.backends.interface import Call, Mixing, compute_dtype
-from mhc.ops.library import like, op, port
+from mhc.ops.library import like, op, placeholder
 from mhc.ops.streams.sinkhorn import sinkhorn_backend
 
 
@@ -48,7 +48,8 @@ def _or_empty(results: Any, beside: Tensor) -> Any:
 def _fake_read(x: Tensor, weight: Tensor, y: Tensor | None, last_pre: Tensor | None) -> Any:
     (t, n, dim), new = x.shape, weight.new_empty
     pre, written = None if last_pre is None else new(t, n), None if y is None else like(x)
-    results = x.new_empty(t, dim), pre, new(t, n), new(t, n, n), port(x), new(t, weight.shape[0]), new(t), written
+    h, post, res = x.new_empty(t, dim), new(t, n), new(t, n, n)
+    results = h, pre, post, res, placeholder(x), new(t, weight.shape[0]), new(t), written
     return _or_empty(results, weight)
 
 
@@ -56,7 +57,13 @@ def _fake_gradients(x: Any, weight: Any, bias: Any, scale: Any, y: Any, last_pos
     return _or_empty((t if t is None else like(t) for t in (x, weight, bias, scale, y, last_post, last_pre)), weight)
 
 
-@op("read_streams", _fake_read, flops=lambda x, weight: 2 * len(x) * weight.numel(), port_in="last_port", port_out=4)
+@op(
+    "read_streams",
+    _fake_read,
+    flops=lambda x, weight: 2 * len(x) * weight.numel(),
+    placeholder_in="last_placeholder",
+    placeholder_out=4,
+)
 def read_op(
     x: Tensor,
     weight: Tensor,
@@ -66,14 +73,14 @@ def read_op(
     last_post: Tensor | None,
     last_pre: Tensor | None,
     last_res: Tensor | None,
-    last_port: Tensor | None,
+    last_placeholder: Tensor | None,
     kind: str,
     iters: int,
     eps: float,
     norm_eps: float,
     request: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """h, pre, post, res, the port, z, inv_rms and the streams as written. See `portable.write_read`."""
+    """h, pre, post, res, the placeholder, z, inv_rms and the streams as written. See `portable.write_read`."""
     mixing, written, pre = Mixing(kind, iters, eps, norm_eps), None, None
     backend, fused, extra = _reader(request, x, y, last_pre is not None, mixing)
     parameters = weight, bias, scale, mixing, *extra
@@ -85,7 +92,7 @@ def read_op(
         _, h, pre, post, res, z, inv_rms = backend.write_read(x, None, None, None, last_pre, *parameters)
     else:
         h, post, res, z, inv_rms = backend.read(x, *parameters)
-    return _or_empty((h, pre, post, res, port(x), z, inv_rms, written), weight)
+    return _or_empty((h, pre, post, res, placeholder(x), z, inv_rms, written), weight)
 
 
 @op("read_streams_backward", _fake_gradients, flops=lambda x, weight: 4 * len(x) * weight.numel())
@@ -151,8 +158,8 @@ def _read_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]
 read_op.register_autograd(_read_backward, _save_read)
 
 
-@op("write_streams", lambda x: like(x), port_in="port")
-def write_op(x: Tensor, y: Tensor, post: Tensor, res: Tensor, port: Tensor | None, request: str) -> Tensor:
+@op("write_streams", lambda x: like(x), placeholder_in="placeholder")
+def write_op(x: Tensor, y: Tensor, post: Tensor, res: Tensor, placeholder: Tensor | None, request: str) -> Tensor:
     return writer(request, x, y).write(x, y, post, res)
 
 
