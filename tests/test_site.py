@@ -10,7 +10,10 @@ from pathlib import Path
 
 import pytest
 
+import mhc
+
 ROOT = Path(__file__).parents[1]
+INTERNAL = {"mhc.adapters", "mhc.config"}
 pytestmark = pytest.mark.slow
 
 
@@ -28,11 +31,13 @@ def test_the_site_has_every_page_and_every_public_name(tmp_path):
     assert [page for page in ROOT.glob("docs/*.md") if f'"docs/{page.stem}.html"' not in navigation] == []
 
     reference = (tmp_path / "docs/api.html").read_text("utf-8")
-    packages = [f"mhc.{file.parent.name}" for file in ROOT.glob("mhc/*/__init__.py")]
+    packages = {f"mhc.{file.parent.name}" for file in ROOT.glob("mhc/*/__init__.py")} - INTERNAL
     for package in [*packages, "mhc.integrations.transformers"]:
         module = importlib.import_module(package)
         names = [name for name in getattr(module, "__all__", []) if callable(getattr(module, name))]
         assert [name for name in names if f'id="{package}.{name}"' not in reference] == [], package
+    names = [name for name in mhc.__all__ if callable(getattr(mhc, name))]
+    assert [name for name in names if not re.search(rf'id="mhc[\w.]*\.{name}"', reference)] == []
     assert "The tokens of files, folders or globs" in reference
 
 
