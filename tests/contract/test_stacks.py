@@ -6,8 +6,9 @@ import torch
 from mhc import reference
 from mhc.backends.interface import Mixing
 from mhc.ops.streams.chain import Chain
-from tests.contract.test_streams import BF16, FP16, FP32
 from tests.reference import parameters
+
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 
 
 def check(backend, tokens, n, dim, dtype, kind, single_pass, branch_dtype=None):

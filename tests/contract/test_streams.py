@@ -6,10 +6,9 @@ import torch
 
 import mhc
 from mhc import ops
-from mhc.backends.interface import Mixing
-from mhc.ops.streams.read_write import linked_read, linked_write
 from tests import reference
 from tests.compare import assert_near, forward_backward
+from tests.connections import connection, connection_formula
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 # tokens, streams, width, dtype
@@ -29,16 +28,6 @@ SIZES = [
     ]
 ]
 BOTH = ["read_streams", "write_streams"]
-
-
-def connection(x, weight, bias, scale, kind="mhc"):
-    h, state = linked_read(x, weight, bias, scale, Mixing(kind))
-    return linked_write(state, h.sin())
-
-
-def connection_formula(x, weight, bias, scale, kind="mhc"):
-    h, post, res = reference.read(x, weight, bias, scale, kind=kind)
-    return reference.write(x, h.sin(), post, res)
 
 
 @pytest.mark.parametrize(

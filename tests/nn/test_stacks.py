@@ -17,17 +17,9 @@ from mhc import reference
 from mhc.diagnostics import HealthMonitor
 from mhc.errors import UsageError
 from tests.compare import TOLERANCE, assert_near, forward_backward
+from tests.connections import connections
 
 STACKS = [mhc.HyperSequential, mhc.SinglePassSequential]
-
-
-def connections(count=7, dim=16, make=mhc.HyperConnection, **options):
-    layers = [make(dim, nn.Linear(dim, dim), layer_index=i, **options) for i in range(count)]
-    for layer in layers:
-        nn.init.normal_(layer.weight, std=layer.weight.shape[1] ** -0.5)
-        nn.init.normal_(layer.bias)
-        nn.init.constant_(layer.scale, 0.7)
-    return layers
 
 
 def formula(model, x):

@@ -13,7 +13,7 @@ from mhc.ops.streams import registered as stream_ops
 from mhc.ops.streams import sinkhorn
 from tests import reference
 from tests.compare import assert_near, forward_backward
-from tests.contract.test_streams import connection
+from tests.connections import connection
 from tests.experts import expert_inputs
 
 IDS = torch.tensor([[0, 2], [2, -1], [1, 0]])

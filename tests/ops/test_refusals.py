@@ -14,7 +14,7 @@ from mhc.backends import requested
 from mhc.errors import UsageError
 from mhc.models.layers import RMSNorm
 from tests.compare import assert_near, forward_backward
-from tests.nn.test_stacks import connections
+from tests.connections import connections
 
 LAYERS = {
     "moe": lambda: (mhc.MoE(16, 8, 4, 2, shared_experts=1), torch.randn(2, 5, 16)),

@@ -7,7 +7,7 @@ from mhc import ops
 from mhc.errors import UsageError
 from tests.compare import assert_near, forward_backward
 from tests.contract.backend import Backend
-from tests.contract.test_routing import MODES, check_dispatch, quantiser
+from tests.dispatching import MODES, check_dispatch, quantiser
 
 
 @pytest.mark.parametrize("name", ["portable", "cpu"])

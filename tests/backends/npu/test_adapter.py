@@ -21,7 +21,7 @@ from mhc.models import Transformer
 from tests import reference
 from tests.backends.npu import host, mock_mhc, wheel
 from tests.compare import assert_near, forward_backward
-from tests.contract.test_streams import connection, connection_formula
+from tests.connections import connection, connection_formula
 from tests.training.jobs import composed
 
 pytestmark = pytest.mark.filterwarnings("error:mhc")
