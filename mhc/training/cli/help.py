@@ -45,4 +45,5 @@ def _entries(keys: Mapping[str, Key]) -> Iterator[str]:
 
 def _entry(head: str, text: str) -> str:
     width = max(shutil.get_terminal_size((120, 0)).columns, 2 * INDENT)
-    return textwrap.fill(text, width, initial_indent=f"  {head} ".ljust(INDENT), subsequent_indent=" " * INDENT)
+    head, body = f"  {head}", textwrap.fill(text, width, initial_indent=" " * INDENT, subsequent_indent=" " * INDENT)
+    return head + body[len(head) :] if len(head) + 2 <= INDENT else f"{head}\n{body}"
