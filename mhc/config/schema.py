@@ -15,6 +15,7 @@ from mhc.models.config import TransformerConfig
 RESUMABLE, SPEED, BOOKKEEPING, TEXT = Tag.RESUMABLE, Tag.SPEED, Tag.BOOKKEEPING, Tag.TEXT
 # A resume compares the corpus's tokens, so the keys that lead to them may change.
 CORPUS = Tag.RESUMABLE | Tag.SCORING
+QUANT = fields.one_of("none", "int8", "fp8")
 
 
 def _are_paths(value: Any, or_null: bool = False) -> bool:
@@ -263,6 +264,8 @@ class PretrainedConfig:
     name: str = setting(None, NAME, "A causal LM's hub name, or a folder that save_pretrained wrote.", TEXT)
     connections: ConnectionsConfig = section(ConnectionsConfig)
     upcycle: UpcycleConfig = section(UpcycleConfig)
+    quant: str = setting("none", QUANT, "How tokens travel to their experts: none, int8 or fp8.", RESUMABLE)
+    expert_quant: str = setting("none", QUANT, "The experts' matmuls: none, int8 or fp8.", RESUMABLE)
 
 
 @dataclass
@@ -332,7 +335,8 @@ class Config:
         for name in MUON_KEYS if config.optim.name != "muon" else ():
             if getattr(config.optim, name) is not None:
                 raise UsageError(f"optim.{name} is Muon's: it needs optim=muon")
-        if config.parallel.quantize_all and config.model.get("quant") == "none":
+        quants = {config.model.get("quant"), (config.model.get("upcycle") or {}).get("quant", "none")}
+        if config.parallel.quantize_all and quants == {"none"}:
             raise UsageError("parallel.quantize_all=true extends model.quant to every exchange: set it to int8 or fp8")
         if config.lora.rank:
             _check_lora(config)
