@@ -88,6 +88,28 @@ def test_under_peft():
     assert_close(loss_and_gradients(model), expected, atol=1e-5, rtol=1e-5)
 
 
+def test_replays_a_routing_as_the_stock_model_does_under_checkpointing():
+    model, results = stock("deepseek_v4").train(), []
+    model.gradient_checkpointing_enable()
+    usual, expert_idx = loss_and_gradients(model)[0], torch.rand(2, 10, 2, 4).argsort()[..., :2]
+    for one in (model, patch_model(copy.deepcopy(model))):
+        with mhc.replay_routing(one, expert_idx), mhc.record_routing(one) as routing:
+            results.append(loss_and_gradients(one))
+        assert torch.equal(routing.expert_idx, expert_idx)
+    assert results[0][0] != usual
+    assert_close(*results, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v4", "hy_v4"])
+def test_a_layer_compiles(family):
+    torch.compiler.reset()
+    model = stock(family)
+    expected = loss_and_gradients(model)
+    patch_model(model).model.layers[0].compile(backend="aot_eager", fullgraph=True)
+    assert_close(loss_and_gradients(model), expected, atol=1e-5, rtol=1e-5)
+
+
 def test_on_the_meta_device():
     source = stock("deepseek_v4")
     with torch.device("meta"):

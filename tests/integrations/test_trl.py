@@ -1,5 +1,6 @@
-"""`BalanceCallback` under TRL, whose trainers build their loss from the backbone's output."""
+"""Patched, upcycled and exported models under TRL, whose trainers build their loss from the backbone's output."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -7,10 +8,15 @@ import torch
 import trl
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from mhc.integrations.transformers import BalanceCallback
+import mhc
+from mhc.data import load_tokenizer
+from mhc.formats.export import export_model
+from mhc.integrations.transformers import BalanceCallback, patch_model
 from tests.compare import assert_near
+from tests.formats.samples import scrambled
 from tests.integrations import tiny
 from tests.integrations.balance import ONE_SGD_STEP, balance_gradient, flat, gradient_added, moes, upcycled
 
@@ -41,7 +47,7 @@ def sft(folder, model):
 
 def dpo(folder, model):
     data = {"prompt": texts(0), "chosen": texts(6), "rejected": texts(12)}
-    run(trl.DPOTrainer, model, trl.DPOConfig(folder, **STEP), data, ref_model=make(0.0))
+    run(trl.DPOTrainer, model, trl.DPOConfig(folder, **STEP), data, ref_model=copy.deepcopy(model))
 
 
 def grpo(folder, model):
@@ -52,16 +58,20 @@ def grpo(folder, model):
     run(trl.GRPOTrainer, model, arguments, {"prompt": texts(0)}, reward_funcs=reward)
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 make = partial(upcycled, vocab_size=tiny.VOCAB + 2)
 
 
 @pytest.mark.parametrize(
     ("train", "family"),
-    [(sft, "llama"), (sft, "qwen3_moe"), (dpo, "llama"), (grpo, "llama")],
+    [(sft, "llama"), slow(sft, "qwen3_moe"), slow(dpo, "llama"), slow(grpo, "llama")],
 )
 def test_the_balance_loss_reaches_the_routers_once(tmp_path, train, family):
     def train_and_check(model):
-        train(str(tmp_path), model)
+        train(str(tmp_path), patch_model(model))
         assert moes(model)[0].router.bias.abs().max().item() == pytest.approx(1e-3)
 
     got, batches = gradient_added(train_and_check, partial(make, family=family))
@@ -76,11 +86,41 @@ def test_an_upcycled_moe_does_not_get_its_familys_loss_as_well(tmp_path):
     assert_near(*(flat(model.parameters()) for model in models), 1e-6)
 
 
-def test_a_stock_loss_that_trl_adds_is_not_added_again(tmp_path):
-    def stock(weight):
-        return tiny.model("qwen3_moe", router_aux_loss_coef=weight, vocab_size=tiny.VOCAB + 2)
+def stock(weight, family="qwen3_moe"):
+    return tiny.disturb(tiny.model(family, router_aux_loss_coef=weight, vocab_size=tiny.VOCAB + 2))
 
-    got, batches = gradient_added(partial(sft, str(tmp_path)), stock)
-    model = stock(1.0)
-    want = sum(model(ids, attention_mask=mask, output_router_logits=True).aux_loss for ids, mask in batches) / 2
+
+@pytest.mark.parametrize("train", [slow(sft), slow(dpo), grpo])
+@pytest.mark.parametrize("source", ["stock", slow("export")])
+def test_a_loss_that_trl_adds_is_not_added_again(tmp_path, train, source):
+    def exported(weight):
+        return AutoModelForCausalLM.from_pretrained(
+            tmp_path / "export", trust_remote_code=True, router_aux_loss_coef=weight
+        )
+
+    if source == "export":
+        export_model(scrambled(), load_tokenizer("bytes"), tmp_path / "export", format="transformers", seq_len=64)
+    build = stock if source == "stock" else exported
+    mhc.backends.clear_used()
+    got, batches = gradient_added(lambda model: train(str(tmp_path), patch_model(model)), build)
+    assert "grouped_mm" in mhc.backends.used()
+    assert len(batches) == 2
+
+    model, want = build(1.0), 0
+    for ids, mask in batches:
+        logits = model(ids, attention_mask=mask, output_router_logits=True).router_logits
+        want = want + load_balancing_loss_func(logits, 4, 2, mask) / 2
     assert_near(got, flat(torch.autograd.grad(want, list(model.parameters()), materialize_grads=True)), 1e-3)
+
+
+@pytest.mark.parametrize("train", [slow(sft), dpo, slow(grpo)])
+def test_a_patched_deepseek_v4_takes_the_stock_step_and_moves_its_biases(tmp_path, train):
+    start, plain, patched = (stock(0.01, "deepseek_v4") for _ in range(3))
+    train(str(tmp_path), plain)
+    mhc.backends.clear_used()
+    train(str(tmp_path), patch_model(patched))
+    assert {"grouped_mm", "write_streams"} <= mhc.backends.used().keys()
+    assert_near(*(flat(model.parameters()) - flat(start.parameters()) for model in (patched, plain)), 1e-3)
+    biases = [model.model.layers[1].mlp.gate.e_score_correction_bias for model in (patched, plain)]
+    assert torch.equal(*biases)
+    assert biases[0].abs().max().item() == pytest.approx(1e-3)

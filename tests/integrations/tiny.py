@@ -78,7 +78,7 @@ def model(family, **changes):
             if name.endswith("proj_bias"):
                 tensor.normal_(std=0.3)
             elif name.endswith("tid2eid"):
-                tensor.copy_(torch.rand(VOCAB, 4).argsort()[:, :2])
+                tensor.copy_(torch.rand(len(tensor), 4).argsort()[:, :2])
     return built.eval()
 
 

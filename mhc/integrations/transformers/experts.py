@@ -61,7 +61,7 @@ def _forward(
     # Adapters train in fp32 over frozen 16-bit experts, if that is how the tokens come.
     stays = lora is not None and hidden_states.dtype == torch.float32 and not experts.down_proj.requires_grad
     x = hidden_states if stays else hidden_states.to(experts.down_proj.dtype)
-    plain = experts.has_gate and not (experts.has_bias or experts.is_transposed or experts.has_post_expert_norm)
+    plain = experts.has_gate and not (experts.has_bias or experts.is_transposed or _has_norm(experts))
     fused, limit = swiglu_form(experts) if plain else (False, None)
     if fused:
         matrices = experts.gate_up_proj, experts.down_proj
@@ -104,6 +104,10 @@ def _in_steps(
     # A gate is a few cheap elementwise steps, each of which would keep a copy of the rows.
     rows = checkpoint(activation, rows, use_reentrant=False) if torch.is_grad_enabled() else activation(rows)
     rows = project(rows, "down_proj", adapters[1])
-    if experts.has_post_expert_norm:
+    if _has_norm(experts):
         rows = private.norm_after_experts(experts, rows, row_experts)
     return ops.combine(rows, sent.dest, weights, check_dest=False)
+
+
+def _has_norm(experts: Any) -> bool:
+    return getattr(experts, "has_post_expert_norm", False)  # Older versions of transformers have no such flag.

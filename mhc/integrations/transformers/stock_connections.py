@@ -125,7 +125,13 @@ class _Write:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if function is torch.matmul else NotImplemented
+        """`res.mT @ streams` arrives here, and under torch.compile so do `*` and `+`, with their sides swapped."""
+        if function is torch.matmul:
+            return args[0]
+        write, other = args if isinstance(args[0], _Write) else reversed(args)
+        if function is Tensor.mul:
+            return write.__mul__(other)
+        return write.__add__(other) if function is Tensor.add else NotImplemented
 
 
 def _check_forward(layer: nn.Module, their_class: Any, config: Any) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 from mhc.errors import require
 
 TRIED = "5.20.0 and 5.27.1"
-EXPERT_FLAGS = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm")
+REQUIRED_FLAGS = ("has_gate", "has_bias", "is_transposed")
+EXPERT_FLAGS = (*REQUIRED_FLAGS, "has_post_expert_norm")
 # The gate of an interleaved layout reads it itself, and the other two say nothing about the experts.
 HARMLESS_OPTIONS = ("is_concatenated", "experts_class", "experts_interface")
 
@@ -44,7 +45,7 @@ def expert_options() -> dict[str, Any]:
 
 def check() -> None:
     """Look for every hook before any is used, so that a failed import leaves transformers as it was."""
-    if missing := [flag for flag in EXPERT_FLAGS if flag not in expert_options()]:
+    if missing := [flag for flag in REQUIRED_FLAGS if flag not in expert_options()]:
         raise moved(f"its experts have no {', '.join(missing)}")
     find("integrations.moe", "ExpertsInterface.register")
     find("initialization", "copy_")
