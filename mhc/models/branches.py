@@ -155,8 +155,9 @@ def attention_branch(config: TransformerConfig, layer: int) -> AttentionBranch:
         raise UsageError(f"each layer needs its own attention: pass the class {type(spec).__name__}, not an instance")
     options = {name: getattr(config, name) for name in ATTENTION_OPTIONS}
     attention = parts.build_module("attention", spec, dim=config.dim, heads=config.heads, layer_index=layer, **options)
+    defaults, named = TransformerConfig(), inspect.signature(type(attention)).parameters
     for name, value in options.items():
-        if value and name not in inspect.signature(type(attention)).parameters:
+        if value != getattr(defaults, name) and name not in named:
             raise UsageError(f"{name} is set, but {type(attention).__name__} does not take it: leave it out")
     return AttentionBranch(config.dim, attention)
 

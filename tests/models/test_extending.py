@@ -256,6 +256,13 @@ def test_an_attention_with_only_a_forward_trains_from_its_own_weights():
     assert model.loss(IDS, IDS).isfinite()
 
 
+def test_an_attention_need_not_take_an_option_that_is_at_its_default(monkeypatch):
+    monkeypatch.setattr("mhc.models.branches.ATTENTION_OPTIONS", ("rope_base",))  # Its default is not None or False.
+    assert isinstance(stirred(attention=Bare).sublayers[0].branch.attention, Bare)
+    with pytest.raises(UsageError, match="rope_base is set, but Bare"):
+        stirred(attention=Bare, rope_base=500.0)
+
+
 def plan_of(word):
     return make_plan(compose_config([word]))
 
