@@ -75,7 +75,7 @@ def add_lora(model: Any, config: LoraConfig) -> None:
         elif isinstance(module, SwiGLU):
             module.forward = partial(_adapted_swiglu, module)
         elif not isinstance(module, Experts):
-            _adapt_stock_experts(model, module)
+            _adapt_stock_experts(module)
 
 
 @torch.no_grad()
@@ -118,13 +118,14 @@ def _adapted_swiglu(mlp: Any, x: Tensor) -> Tensor:
     return mlp.lora.down.added(hidden, ops.linear(hidden, mlp.down))
 
 
-def _adapt_stock_experts(model: Any, experts: Any) -> None:
+def _adapt_stock_experts(experts: Any) -> None:
     """Only our implementations read `mhc_lora`."""
+    from mhc.integrations.transformers import private
     from mhc.integrations.transformers.experts import NAMES
 
     vars(experts)["mhc_lora"] = experts.lora  # Not a child twice.
-    if not set(model.get_experts_implementation().values()) & set(NAMES.values()):
-        model.set_experts_implementation("mhc")
+    if private.experts_implementation(experts) not in NAMES.values():
+        private.set_experts_implementation(experts, "mhc")
 
 
 def _chosen(model: nn.Module, targets: list[str] | None) -> list[_Layer]:

@@ -25,6 +25,7 @@ from mhc.nn.dispatcher import Rows
 from mhc.nn.experts import sorted_rows
 from mhc.ops import checks
 from mhc.ops.library import autocast_dtype, by_token, full_precision
+from mhc.ops.moe.lora import factors
 from mhc.ops.streams.read_write import ReadState
 from mhc.private import recomputing
 
@@ -188,6 +189,9 @@ class HealthMonitor:
                 rows = rows._replace(expert_idx=torch.where(real[:, None], rows.expert_idx, -1))
             sent = sorted_rows(rows, len(experts.gate_up), experts.quant)
             pre = ops.grouped_linear(sent.rows, experts.gate_up.to(output.dtype), sent.counts)
+            if experts.lora is not None and (adapter := experts.lora()[0]) is not None:
+                a, b = factors("gate_up's adapter", adapter, experts.gate_up.shape, pre)
+                pre += ops.grouped_linear(ops.grouped_linear(sent.rows, a, sent.counts), b, sent.counts)
             totals = measures.quant_totals(ops.swiglu(pre, experts.limit), experts.expert_quant, sent.order >= 0)
             measures.add(self._layers.setdefault(("experts", name), {}), {f"down_{k}": v for k, v in totals.items()})
 

@@ -1,5 +1,6 @@
 """`lora.rank` in the trainer: against PEFT, against the base model, and against a run that was never stopped."""
 
+import copy
 import shutil
 
 import pytest
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mhc import adapters
 from mhc.adapters.lora import add_lora
 from mhc.config.schema import Config, LoraConfig
+from mhc.diagnostics import HealthMonitor
 from mhc.errors import UsageError
 from mhc.formats.checkpoint import read_checkpoint
 from mhc.formats.convert import export_saved
@@ -166,6 +168,24 @@ def test_other_mistakes(tmp_path, reference):
     assert not (tmp_path / "run").exists()
     with pytest.raises(UsageError, match="has no adapters"):
         export_saved(reference, tmp_path / "out", format="peft")
+
+
+def test_health_metrics_see_the_adapters():
+    model = Transformer(64, 16, 1, 2, num_experts=4, hidden_dim=16, expert_quant="int8")
+    whole = copy.deepcopy(model)
+    add_lora(model, LoraConfig(rank=2, targets=["experts"]))
+    factors = model.sublayers[1].branch.moe.experts.lora.gate_up
+    with torch.no_grad():
+        whole.sublayers[1].branch.moe.experts.gate_up += 2 * factors.b.normal_() @ factors.a.normal_()
+
+    def reading(watched):
+        with (monitor := HealthMonitor(watched)).watch():
+            watched(IDS % 64)
+        (layer,) = monitor.read().experts.values()
+        return {name: value for name, value in layer.items() if name.startswith("down_")}
+
+    assert reading(whole)
+    assert reading(model) == pytest.approx(reading(whole), rel=1e-2)
 
 
 def test_flops_leave_out_the_frozen_gradients():

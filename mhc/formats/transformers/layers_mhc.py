@@ -131,6 +131,8 @@ class MhcRouter(nn.Module):
 
 
 class MhcExperts(nn.Module):
+    mhc_lora: Any = None  # Under mhc's `patch_model`, this gives PEFT's adapters for the two matrices.
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.config, self.fused = config, kernels(config) is not None
@@ -140,6 +142,7 @@ class MhcExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         config, ops = self.config, kernels(self.config) if self.fused else None
+        lora = dict(zip(("gate_up_lora", "down_lora"), self.mhc_lora(), strict=True)) if self.mhc_lora else {}
         return (experts if ops is None else ops.routed_swiglu)(
             hidden_states,
             top_k_index,
@@ -148,6 +151,7 @@ class MhcExperts(nn.Module):
             self.down_proj,
             limit=config.swiglu_limit,
             **({} if config.expert_quant == "none" else {"expert_quant": config.expert_quant}),
+            **lora,
         )
 
 

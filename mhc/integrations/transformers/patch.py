@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from mhc.errors import UsageError
-from mhc.integrations.transformers import experts, layers, private, stock_connections, versions
+from mhc.integrations.transformers import experts, layers, peft_lora, private, stock_connections, versions
 from mhc.nn import Experts, HyperConnection, MoE
 from mhc.ops import checks
 from mhc.ops.moe.steps import TRAINABLE_QUANTS
@@ -24,12 +24,13 @@ class Report:
     experts: int
     connections: int
     left_alone: Counter[str]
+    adapters: int = 0  # PEFT's, on the experts' matrices
 
     def __bool__(self) -> bool:
         return bool(self.experts or self.connections)
 
     def __str__(self) -> str:
-        counts = (self.experts, "experts module"), (self.connections, "hyper-connection")
+        counts = (self.experts, "experts module"), (self.connections, "hyper-connection"), (self.adapters, "adapter")
         parts = " and ".join(f"{count} {name}{'s' * (count > 1)}" for count, name in counts if count) or "nothing"
         left = "; ".join(f"{count} x {what}" for what, count in self.left_alone.items())
         return f"{self.model} has {parts} on mhc's kernels" + (f". Left alone: {left}" if left else "")
@@ -41,6 +42,8 @@ def patch_model(model: Any, *, quant: str = "none", expert_quant: str = "none") 
     It may be under PEFT, or on the meta device. The parameters stay the same objects under the same keys, so a saved
     model is what it would have been: patch it again after loading. One line on stderr says what was patched, and what
     was left alone. A model with nothing to patch is refused, and a second call only sets the quantisation again.
+
+    Call it after `get_peft_model`: LoRA on the experts' matrices then runs as two thin matmuls on each expert's tokens.
 
     quant: "int8" or "fp8" rounds the tokens that go to the routed experts, with a straight-through gradient.
     expert_quant: "int8" or "fp8" runs those experts' matmuls on such operands.
@@ -88,7 +91,9 @@ def apply(model: Any, quant: str = "none", expert_quant: str = "none") -> Report
 
     patched = {*stock, *ours, *exported}
     connections = len(exported_connections) + sum(isinstance(module, HyperConnection) for module in inner.modules())
-    return Report(type(inner).__name__, len(patched), connections, Counter(_left_alone(inner, patched, reasons)))
+    adapters, on_their_path = peft_lora.patch_adapters(inner, patched)
+    left_alone = Counter([*_left_alone(inner, patched, reasons), *on_their_path])
+    return Report(type(inner).__name__, len(patched), connections, left_alone, adapters)
 
 
 def _exported(model: nn.Module, name: str) -> list[nn.Module]:

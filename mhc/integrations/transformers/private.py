@@ -52,6 +52,10 @@ def mark_initialised(module: nn.Module) -> None:
         vars(part)["_is_hf_initialized"] = True
 
 
+def experts_implementation(experts: Any) -> str | None:
+    return experts.config._experts_implementation
+
+
 def set_experts_implementation(experts: Any, name: str) -> None:
     """The model's public method looks for experts in the source of its class, and so misses a subclass's."""
     experts.config._experts_implementation = name
