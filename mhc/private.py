@@ -176,6 +176,30 @@ def flattened_group(mesh: Any) -> Any:
     return mesh._flatten().get_group()
 
 
+def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen op changes in place."""
+    declared = op._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+
+
+def fake_tensors() -> Any:
+    """A mode in which new tensors have a device but no memory. Libraries skip their checks of values in it."""
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+class TensorWithoutStorage(Tensor):
+    """The base of a tensor whose `__torch_dispatch__` stands for its values."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def blank(cls, shape: Sequence[int], dtype: torch.dtype) -> Any:
+        return Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=torch.device("cpu"))
+
+
 class ConvertsOwnTensors(nn.Module):
     """A module with a say in what `.to()`, `.half()`, loading and the like make of its own tensors."""
 

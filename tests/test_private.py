@@ -211,6 +211,27 @@ def test_flattened_group():
         dist.destroy_process_group()
 
 
+def test_written_by():
+    x, y, aten = torch.ones(1), torch.ones(1), torch.ops.aten
+    assert private.written_by(aten.view.default, (x, [1]), {}) == []
+    assert private.written_by(aten.add_.Tensor, (x, y), {})[0] is x
+    assert private.written_by(aten.add.out, (x, x), {"out": y})[0] is y
+
+
+def test_fake_tensors():
+    with private.fake_tensors():
+        assert torch.empty(2**40).sin().is_cpu
+
+
+def test_a_tensor_without_storage():
+    class Named(private.TensorWithoutStorage):
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            return torch.tensor(op is torch.ops.aten.sin.default)
+
+    assert Named.blank([2**40], torch.float32).sin()
+
+
 def test_no_other_file_names_a_private_part_of_torch():
     pattern = re.compile(r"(?<!\")\btorch(\.\w+)*\._[a-zA-Z]")
     files = [path for path in Path(mhc.__file__).parent.rglob("*.py") if path.name != "private.py"]

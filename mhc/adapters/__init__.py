@@ -13,7 +13,7 @@ from mhc.adapters.custom import CustomAdapter
 from mhc.adapters.objective import Objective
 from mhc.adapters.pretrained import PretrainedAdapter
 from mhc.adapters.reference import ReferenceAdapter
-from mhc.config.schema import model_schema
+from mhc.config.schema import LoraConfig, model_schema
 from mhc.errors import UsageError
 from mhc.models import Transformer
 from mhc.nn.parts import TARGET
@@ -21,6 +21,7 @@ from mhc.nn.parts import TARGET
 __all__ = [
     "Adapter",
     "Objective",
+    "PretrainedAdapter",
     "adapter_class",
     "describe",
     "from_model",
@@ -39,15 +40,21 @@ def adapter_class(keys: Mapping[str, Any]) -> type[Adapter]:
 
 
 def describe(
-    keys: Mapping[str, Any], vocab_size: int | None = None, stored: Mapping[str, Any] | None = None
+    keys: Mapping[str, Any],
+    vocab_size: int | None = None,
+    stored: Mapping[str, Any] | None = None,
+    lora: LoraConfig | None = None,
 ) -> Adapter:
     """The adapter for the trainer's `model.*` keys, once they have passed its checks. This allocates no weight.
 
     vocab_size: the corpus's. It may be left out for a first check, before the corpus is read.
     stored: the `model_config` that a checkpoint or an export has for the model that `keys` name. A pretrained model
         is then rebuilt from it, and its source may have changed or be gone.
+    lora: the adapters that the run will train.
     """
-    return adapter_class(keys).describe(keys, vocab_size, stored)
+    adapter = adapter_class(keys).describe(keys, vocab_size, stored)
+    adapter.lora = lora or LoraConfig()
+    return adapter
 
 
 def from_model_config(model_config: Mapping[str, Any]) -> Adapter:

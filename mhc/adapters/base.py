@@ -11,8 +11,10 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from mhc.adapters.lora import add_lora
 from mhc.adapters.objective import Objective
 from mhc.config import redact
+from mhc.config.schema import LoraConfig
 from mhc.data.batches import Batch
 from mhc.errors import UsageError
 from mhc.fields import flatten
@@ -31,11 +33,13 @@ class Adapter(ABC):
     Attributes:
         model_config: The architecture as plain data, as checkpoints and exports store it.
         keywords: The same, with any secret that a `_target_` was given.
+        lora: The adapters that a model for training gets. They are no part of `model_config`.
         kind: A word for messages.
         schema: The dataclass of its `model.*` keys.
         name_key: The `model.*` key that names the model in a report.
-        has_stages: Whether the model can be cut into pipeline stages, planned, and initialised after it is sharded.
+        has_stages: Whether the model can be cut into pipeline stages, and initialised after it is sharded.
         gathers_bf16: Whether FSDP may gather its weights in bf16. Other models may have ops that autocast leaves out.
+        takes_host_documents: Whether a batch's document ids may stay on the host.
         transformers_export: How transformers opens an export: with our code in the folder, or as a stock class.
     """
 
@@ -44,12 +48,14 @@ class Adapter(ABC):
     name_key: ClassVar[str]
     has_stages: ClassVar[bool] = False
     gathers_bf16: ClassVar[bool] = False
+    takes_host_documents: ClassVar[bool] = False
     exports_onnx: ClassVar[bool] = False
     transformers_export: ClassVar[Literal["own-code", "stock"] | None] = None
 
     def __init__(self, model_config: Mapping[str, Any]) -> None:
         self.keywords = copy.deepcopy(dict(model_config))
         self.model_config = _without_secrets(self.keywords)
+        self.lora = LoraConfig()
 
     @classmethod
     @abstractmethod
@@ -80,7 +86,7 @@ class Adapter(ABC):
 
     @property
     def exports_from_meta(self) -> bool:
-        """Whether an export needs only `build_meta()`, and can take the weights one at a time."""
+        """Whether an export needs only `meta_for(weights)`, and can take the weights one at a time."""
         return False
 
     def differences(self, saved: Mapping[str, Any], resume: bool = False) -> list[str]:
@@ -117,10 +123,23 @@ class Adapter(ABC):
         with in_the_config():
             return self.construct().train()
 
+    def build_unread(self, seed: int, stored: Callable[[], Weights] | None = None) -> nn.Module:
+        """`build`, for a model that will be sharded: it may leave weights on the disk, as `lazy.on_meta` does."""
+        return self.build(seed, stored)
+
     def build_meta(self) -> nn.Module | None:
         """The model on the meta device, or None if it needs real tensors."""
         with in_the_config(), torch.device("meta"):
-            return self.construct()
+            model = self.construct()
+            add_lora(model, self.lora)
+        return model
+
+    def meta_for(self, weights: Weights) -> nn.Module:
+        """The model on the meta device that these weights, which may be lazy, are for."""
+        with torch.device("meta"):
+            model = self.construct()
+            model.load_state_dict({name: torch.empty(weight.shape) for name, weight in weights.items()})
+        return model
 
     def load(self, weights: Weights) -> Any:
         """A model in eval mode that takes over `weights`, dtypes included. The random state is left alone."""

@@ -17,8 +17,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from mhc import fields
+from mhc import fields, lazy
 from mhc.adapters.base import PRETRAINED, Adapter, Weights, in_the_config, names_of_weights
+from mhc.adapters.lora import add_lora
 from mhc.adapters.objective import Objective, summed_cross_entropy
 from mhc.config.schema import PretrainedConfig
 from mhc.data.batches import Batch
@@ -137,6 +138,10 @@ class PretrainedAdapter(Adapter):
     def generation_config(self) -> dict[str, Any]:
         return dict(self.model_config.get("generation") or {})
 
+    @property
+    def exports_from_meta(self) -> bool:
+        return True
+
     def _comparable(self, saved: dict[str, Any], resume: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """Each version of transformers has its own set of keys. Whether the head is tied follows from the weights."""
         ours = self.model_config
@@ -149,32 +154,67 @@ class PretrainedAdapter(Adapter):
         return old, new
 
     def construct(self) -> nn.Module:
+        return self._retrofit(self._stock())
+
+    def build(self, seed: int, stored: Callable[[], Weights] | None = None) -> nn.Module:
+        lazy.read_all(model := self.build_unread(seed, stored))
+        return model
+
+    def build_unread(self, seed: int, stored: Callable[[], Weights] | None = None) -> nn.Module:
+        """Its matrices stay on the disk. This also completes `model_config` with what only the weights show."""
+        torch.manual_seed(seed)
+        if self.source is None:
+            assert stored is not None
+            _reading().take_over(model := self.meta_for(weights := stored()), weights)
+        else:
+            model = self._open(self.source)
+        lazy.read_all(model, _is_small)
+        with in_the_config():
+            add_lora(model, self.lora)
+        _frozen().keep_narrow(model)
+        return model.train()
+
+    def build_meta(self) -> nn.Module | None:
+        """Frozen weights have the dtype that the config declares for the checkpoint."""
+        model, dtype = super().build_meta(), self._config().dtype or self._text("dtype")
+        _frozen().keep_narrow(model, dtype)
+        return model
+
+    def meta_for(self, weights: Weights) -> nn.Module:
+        self._untie_unless_equal(weights)
+        with torch.device("meta"):
+            model = self._stock()
+        _reading().compute_buffers(model)
+        model = self._retrofit(model)
+        model.load_state_dict({name: torch.empty(weight.shape, device="meta") for name, weight in weights.items()})
+        return model
+
+    def source_weights(self, seed: int = 0) -> dict[str, Tensor]:
+        """The state dict of the model that `source` gives, in fp32, with its matrices as lazy tensors."""
+        with torch.random.fork_rng(devices=[]):
+            model = self.build_unread(seed)
+        sources = lazy.sources(model)
+        return {name: sources[name] for name in model.state_dict()}
+
+    def _stock(self) -> Any:
         transformers = _transformers()
         model = transformers.AutoModelForCausalLM.from_config(
             self._config(), dtype=torch.float32, trust_remote_code=False
         )
         if self.generation_config:
             model.generation_config = transformers.GenerationConfig.from_dict(self.generation_config)
-        return self._retrofit(model)
+        return model
 
-    def build(self, seed: int, stored: Callable[[], Weights] | None = None) -> nn.Module:
-        """This also completes `model_config` with what only the loaded model shows."""
-        torch.manual_seed(seed)
-        if self.source is None:
-            assert stored is not None
-            weights = {name: weight.clone() for name, weight in stored().items()}  # They may be mapped from the file.
-            return self.cast(self.load(weights), torch.float32).train()
-        with _from_the_hub(self.source) as transformers:
-            model = transformers.AutoModelForCausalLM.from_pretrained(
-                self.source, dtype=torch.float32, trust_remote_code=False
-            )
+    def _open(self, source: str) -> nn.Module:
+        with _from_the_hub(source):
+            model = _reading().open_pretrained(source)
         generation = json.loads(model.generation_config.to_json_string())
         self.model_config["generation"] = {k: v for k, v in generation.items() if k != "transformers_version"}
-        self._untie_unless_equal(model.state_dict())
+        self._untie_unless_equal(lazy.sources(model))
         if self.model_config[PRETRAINED].get(TIED) is False:
             model.config.update({TIED: False})
         with in_the_config():
-            return self._retrofit(model).train()
+            return self._retrofit(model, unread=True)
 
     def _construct_for(self, weights: Weights) -> nn.Module:
         self._untie_unless_equal(weights)
@@ -204,12 +244,14 @@ class PretrainedAdapter(Adapter):
         """Families have names of their own for these, which only the config's class knows."""
         return getattr(self._config().get_text_config(), key, None)
 
-    def _retrofit(self, model: Any) -> nn.Module:
+    def _retrofit(self, model: Any, unread: bool = False) -> nn.Module:
         from mhc.integrations import transformers as ours
         from mhc.integrations.transformers import documents, patch
 
         if upcycle := self.keywords["upcycle"]:
-            model = ours.upcycle_model(model, **upcycle)
+            (_reading().upcycle if unread else ours.upcycle_model)(model, **upcycle)
+        if unread:
+            lazy.read_all(model, _is_small)  # A connection is made where its norm's weight is.
         if connections := self.keywords["connections"]:
             model = ours.add_hyper_connections(model, **connections)
         patch.apply(model, **self._quants)
@@ -222,7 +264,7 @@ class PretrainedAdapter(Adapter):
             model = _transformers().AutoModelForCausalLM.from_config(self._config(), trust_remote_code=False)
         for names in names_of_weights(model).values():
             copies = [weights[name] for name in names if name in weights]
-            if not all(torch.equal(copies[0], other) for other in copies[1:]):
+            if not all(other is copies[0] or torch.equal(copies[0], other) for other in copies[1:]):
                 self.model_config[PRETRAINED] = _untied(self.model_config[PRETRAINED]) | {TIED: False}
 
 
@@ -247,11 +289,31 @@ def _traits() -> Any:
     return traits
 
 
+def _reading() -> Any:
+    _transformers()
+    from mhc.integrations.transformers import reading
+
+    return reading
+
+
+def _frozen() -> Any:
+    from mhc.integrations.transformers import frozen
+
+    return frozen
+
+
+def _is_small(weight: Tensor) -> bool:
+    """A vector, or a table of ids: the model cannot be tried without their values."""
+    return sum(size > 1 for size in weight.shape) < 2 or not weight.is_floating_point()
+
+
 @contextmanager
 def _from_the_hub(name: str) -> Iterator[Any]:
     transformers = _transformers()
     try:
         yield transformers
+    except UsageError:
+        raise
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(

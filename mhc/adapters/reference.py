@@ -44,7 +44,7 @@ class ReferenceAdapter(Adapter):
     kind = "reference"
     schema = TransformerConfig
     name_key = "connection"
-    has_stages = gathers_bf16 = exports_onnx = True
+    has_stages = gathers_bf16 = takes_host_documents = exports_onnx = True
     transformers_export = "own-code"
 
     @classmethod

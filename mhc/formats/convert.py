@@ -3,12 +3,11 @@
 import os
 from typing import Any
 
-import torch
-
 from mhc import adapters
 from mhc.data import tokenizer_from_state
 from mhc.formats import peft
 from mhc.formats.checkpoint import read_checkpoint
+from mhc.formats.deferred import as_lazy
 from mhc.formats.export import (
     FORMATS,
     check_format,
@@ -28,7 +27,7 @@ def export_saved(
 ) -> dict[str, Any]:
     """Export a run folder, a checkpoint or another export, with `export_model`'s options.
 
-    A checkpoint of the reference model is read and written one shard at a time, unless the format is ONNX.
+    A reference or pretrained model's checkpoint is read and written one shard at a time, unless the format is ONNX.
     A LoRA run is exported with its adapters merged, or as those alone in the format "peft".
     """
     checks.one_of("format", options.get("format", FORMATS[0]), (*FORMATS, peft.FORMAT))
@@ -46,9 +45,9 @@ def export_saved(
 
     adapter.check_trust(path, trust_code)
     checkpoint = merged(read_checkpoint(path))
-    with explained(checkpoint.path, RUN_REMEDY), torch.device("meta"):
-        model = adapter.construct()
-        model.load_state_dict({name: torch.empty(tuple(w.shape)) for name, w in checkpoint.state_dict.items()})
+    with explained(checkpoint.path, RUN_REMEDY):
+        model = adapter.meta_for({name: as_lazy(stored) for name, stored in checkpoint.state_dict.items()})
     tokenizer, config = tokenizer_from_state(checkpoint.header["tokenizer"]), checkpoint.header["config"]
     options |= {"seq_len": config["data"]["seq_len"], "config": config}
-    return write_export(model, adapters.from_model(model), checkpoint.state_dict, tokenizer, out, **options)
+    adapter = adapters.from_model(model, adapter.model_config)
+    return write_export(model, adapter, checkpoint.state_dict, tokenizer, out, **options)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mhc.formats.checkpoint import StoredTensor
+from mhc.lazy import Block, Lazy
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,15 @@ class Deferred:
 
     def rows(self, start: int, stop: int) -> "Deferred":
         return Deferred((stop - start, *self.shape[1:]), self.dtype, lambda: self.read()[start:stop])
+
+
+def as_lazy(tensor: StoredTensor) -> Lazy:
+    """A tensor of which only the blocks that are wanted are read."""
+
+    def reader(block: Block) -> Tensor:
+        return tensor.read([axis.start for axis in block], [axis.stop - axis.start for axis in block])
+
+    return Lazy(tensor.shape, deferred(tensor).dtype, reader)
 
 
 def deferred(tensor: Tensor | StoredTensor | Deferred) -> Deferred:

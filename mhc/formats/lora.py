@@ -93,8 +93,8 @@ class Base:
     def weights(self) -> dict[str, StoredTensor]:
         if self.stock:
             adapter = adapters.describe(with_defaults({"model": {"name": self.source}})["model"])
-            with torch.random.fork_rng(devices=[]):
-                tensors = adapter.build(seed=0).state_dict()
+            assert isinstance(adapter, adapters.PretrainedAdapter)
+            tensors = adapter.source_weights()
         elif folder := find_export(self.source):
             tensors = read_export(folder).weights
         else:

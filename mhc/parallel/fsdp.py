@@ -16,6 +16,7 @@ from mhc.nn import MoE, Router
 from mhc.nn.streams import residual_parameters
 from mhc.parallel.blocks import find_blocks
 from mhc.parallel.dynamic import is_static
+from mhc.parallel.experts import has_experts, split_weights
 from mhc.parallel.mesh import Mesh
 from mhc.parallel.stages import Stage
 
@@ -25,7 +26,8 @@ def block_units(model: nn.Module, mesh: Mesh) -> list[nn.Module]:
     blocks = find_blocks(model)
     if mesh.size("shard") == 1 and not is_static(model):
         # Units would save no memory, and every rank would have to run them. With an MoE it must anyway.
-        blocks = [block for block in blocks if any(isinstance(part, MoE) for part in block.modules())]
+        is_moe = has_experts if mesh.experts is not None else lambda part: isinstance(part, MoE)
+        blocks = [block for block in blocks if any(map(is_moe, block.modules()))]
     everywhere = _uses(model)
     return [block for block in blocks if all(everywhere[weight] == count for weight, count in _uses(block).items())]
 
@@ -37,7 +39,7 @@ def _uses(module: nn.Module) -> Counter[nn.Parameter]:
 def assign_weights(
     model: nn.Module,
     blocks: Sequence[nn.Module],
-    layers: Sequence[MoE],
+    layers: Sequence[nn.Module],
     ignored: set[Tensor],
     gather_dtype: torch.dtype | None,
 ) -> dict[nn.Module, set[Tensor]]:
@@ -52,7 +54,7 @@ def assign_weights(
         owner |= dict.fromkeys(_precise(model), model)
     owner |= dict.fromkeys(ignored)
     for layer in layers:
-        owner |= dict.fromkeys(layer.experts.parameters(), layer)
+        owner |= dict.fromkeys(split_weights(layer), layer)
     return {unit: {w for w in unit.parameters() if owner[w] is unit} for unit in (model, *blocks, *layers)}
 
 
@@ -68,7 +70,7 @@ def _precise(model: nn.Module) -> set[Tensor]:
 def apply_fsdp(
     model: Any,
     units: Mapping[nn.Module, set[Tensor]],
-    layers: Sequence[MoE],
+    layers: Sequence[nn.Module],
     mesh: Mesh,
     gather_dtype: torch.dtype | None,
     stay_gathered: bool,

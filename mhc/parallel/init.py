@@ -7,7 +7,7 @@ replayed on the chunks that a rank needs, each with a generator seeded by (seed,
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from mhc import private
+from mhc import lazy, private
 from mhc.errors import UsageError
 from mhc.parallel.gradients import local_part
 
@@ -59,6 +59,13 @@ def initialize(model: nn.Module, build: Callable[[], nn.Module], seed: int) -> N
         else:
             recipes.materialize_all(source)
             local_part(target).copy_(source[local_slices(target)])
+
+
+@torch.no_grad()
+def read_parts(model: nn.Module, sources: Mapping[str, Tensor]) -> None:
+    """Fill `model`, sharded or not and after `to_empty`, from whole tensors. Of a lazy one, only its part is read."""
+    for target, name in {tensor: name for name, tensor in _tensors(model).items()}.items():
+        local_part(target).copy_(lazy.read(sources[name], local_slices(target)))
 
 
 def local_slices(tensor: Tensor) -> tuple[slice, ...]:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from mhc import private
-from mhc.nn import MoE
+from mhc.parallel.experts import has_experts
 
 
 def prefetch_in_order(model: Any) -> None:
@@ -44,7 +44,7 @@ def _outermost_units(module: nn.Module) -> list[Any]:
 
 def _next_units(blocks: Sequence[nn.Module]) -> list[Any]:
     """Those of the first block, and of the second if the first has no MoE: attention is too short to hide a gather."""
-    count = 1 if blocks and any(isinstance(part, MoE) for part in blocks[0].modules()) else 2
+    count = 1 if blocks and any(map(has_experts, blocks[0].modules())) else 2
     return [unit for block in blocks[:count] for unit in _units(block)]
 
 

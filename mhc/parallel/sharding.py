@@ -14,11 +14,11 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from mhc.errors import UsageError
-from mhc.nn import Experts, MoE, set_balance_group
+from mhc.nn import set_balance_group
 from mhc.ops import checks
 from mhc.parallel import fsdp
 from mhc.parallel.dynamic import DynamicGraph, is_static
-from mhc.parallel.experts import shard_experts
+from mhc.parallel.experts import check_shardable, count_experts, has_experts, quant_of, shard_experts, split_weights
 from mhc.parallel.gradients import Reducer
 from mhc.parallel.layout import Layout
 from mhc.parallel.mesh import Mesh, expert_shards, given_mesh, world_mesh
@@ -45,7 +45,8 @@ def shard_model(
     Each rank then feeds it different data, and gets the gradient of the mean of the ranks' losses. Parameters
     become DTensors under the same names, so cast the model before this call and make its optimiser after.
 
-    experts: groups of this many ranks split each MoE's experts among them, and exchange tokens.
+    experts: groups of this many ranks split each MoE's experts among them, and exchange tokens. A transformers
+        model's own experts need `patch_model` first.
     shard: groups of this many ranks shard the weights with FSDP2; by default `experts`. If it is larger, the
         experts are sharded further. The groups are replicas of each other, so 1 is plain data parallelism.
     device_type: where to train, such as "cuda". By default the accelerator that the model is on, or else the
@@ -84,9 +85,9 @@ def lay_out(
     """Shard a model, or a stage, that has passed `check_model` and has the same weights on all ranks."""
     model.gradient_reducer = reducer = Reducer()
     static, blocks = is_static(model), fsdp.block_units(model, mesh)
-    layers = [layer for layer in model.modules() if isinstance(layer, MoE) and mesh.experts is not None]
-    split = {weight for layer in layers for weight in layer.experts.parameters()}
-    whole = _unfit_for_fsdp(model, split)
+    layers = [layer for layer in model.modules() if has_experts(layer) and mesh.experts is not None]
+    split = {weight for layer in layers for weight in split_weights(layer)}
+    whole = unfit_for_fsdp(model, split)
     with_fsdp = layers if mesh.gathers_experts else []
     for layer in {model, *blocks}.intersection(with_fsdp):  # A unit has one mesh, and here the experts need it.
         whole |= set(layer.parameters()) - split
@@ -102,9 +103,10 @@ def lay_out(
         new |= {weight: distribute(weight, held_on, split=True) for weight in split}
         replicas = mesh.group("expert_replicate") if mesh.size("expert_replicate") > 1 and not with_fsdp else None
         for layer in layers:
-            if layer.own_experts and not with_fsdp:
-                late |= dict.fromkeys(layer.experts.parameters(), replicas)
-            to_local = partial(local, reducer, replicas, mesh.size("expert"), fresh=not layer.own_experts)
+            own = getattr(layer, "own_experts", False)
+            if own and not with_fsdp:
+                late |= dict.fromkeys(split_weights(layer), replicas)
+            to_local = partial(local, reducer, replicas, mesh.size("expert"), fresh=not own)
             shard_experts(
                 layer,
                 mesh.exchange or mesh.group("expert"),
@@ -151,49 +153,35 @@ def check_model(
 def check_layers(model: nn.Module, experts: int, quantize_all: bool, shard: int | None, ranks: int) -> None:
     """The part of `check_model` that needs no process group."""
     layers = {
-        f"layer {name!r}" if name else "the model": layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, MoE)
+        f"layer {name!r}" if name else "the model": layer for name, layer in model.named_modules() if has_experts(layer)
     }
-    common = math.gcd(ranks, *(layer.router.num_experts for layer in layers.values()))
+    common = math.gcd(ranks, *(count_experts(layer) for layer in layers.values()))
     remedy = "choose from " + ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
     if ranks % experts:
         raise UsageError(f"experts={experts} does not divide the number of ranks, {ranks}: {remedy}")
     if experts > 1 and not layers:
-        raise UsageError(f"experts={experts}, but the model has no mhc.MoE layer to shard: use experts=1")
+        raise UsageError(
+            f"experts={experts}, but the model has no mhc.MoE layer to shard, nor experts that take transformers' "
+            "experts_implementation: use experts=1"
+        )
     further = expert_shards(shard or experts, experts) if experts > 1 else 1
     for name, layer in layers.items():
-        if layer.router.num_experts % experts:
+        if count_experts(layer) % experts:
             raise UsageError(
-                f"experts={experts} ranks do not divide the {layer.router.num_experts} experts of {name}: {remedy}"
+                f"experts={experts} ranks do not divide the {count_experts(layer)} experts of {name}: {remedy}"
             )
         if experts > 1:
-            _check_shardable(name, layer)
-        for weight in layer.experts.parameters() if further > 1 else ():
+            check_shardable(name, layer)
+        for weight in split_weights(layer) if further > 1 else ():
             if fsdp.expert_axis(weight.shape, experts, further) is None:
                 raise UsageError(
                     f"shard={shard} splits each rank's experts {further} ways, which divides no axis of a weight "
                     f"{list(weight.shape)} in {name}: use shard={experts}"
                 )
-        if quantize_all and layer.quant == "none":
+        if quantize_all and quant_of(layer) == "none":
             raise UsageError(
                 f"quantize_all extends a layer's quant to every exchange, but {name} has quant='none': "
                 "set quant to int8 or fp8"
-            )
-
-
-def _check_shardable(name: str, layer: MoE) -> None:
-    kind, count = type(layer.experts), layer.router.num_experts
-    if not layer.own_experts and kind is not Experts:
-        raise UsageError(
-            f"the experts of {name} were replaced by a {kind.__name__}, which cannot be sharded: "
-            "give it forward(rows, counts) and pass it as MoE(experts=...), or use experts=1"
-        )
-    for key, weight in layer.experts.named_parameters():
-        if weight.shape[:1] != (count,):
-            raise UsageError(
-                f"the experts of {name} are sharded along each parameter's first axis, which must have their "
-                f"{count} entries, but {key} has shape {list(weight.shape)}"
             )
 
 
@@ -217,10 +205,10 @@ def copy_from_first_rank(model: nn.Module, device_type: str, group: dist.Process
             tensor.copy_(values)
 
 
-def _unfit_for_fsdp(model: nn.Module, split: set[Tensor]) -> set[Tensor]:
-    """FSDP takes no scalars, and only one dtype; a bf16 model keeps its connections in fp32."""
+def unfit_for_fsdp(model: nn.Module, split: set[Tensor]) -> set[Tensor]:
+    """FSDP takes no scalars, and trains only one dtype; a bf16 model keeps its connections in fp32."""
     sizes: Counter[torch.dtype] = Counter()
     for weight in model.parameters():
-        sizes[weight.dtype] += weight.numel()
+        sizes[weight.dtype] += weight.numel() * (weight.requires_grad and weight not in split)
     usual = max(sizes, key=sizes.__getitem__, default=None)
-    return {w for w in model.parameters() if (w.ndim == 0 or w.dtype != usual) and w not in split}
+    return {w for w in model.parameters() if (w.ndim == 0 or (w.requires_grad and w.dtype != usual)) and w not in split}

@@ -6,12 +6,15 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from mhc.config import Config
+from mhc.config.schema import ParallelConfig
 from mhc.models import Sizes, Transformer
 from mhc.models.branches import Branch
 from mhc.nn import MoE
+from mhc.ops.cross_entropy import chunk_tokens
 from mhc.parallel.layout import Layout
 from mhc.parallel.mesh import expert_shards
 from mhc.parallel.stages import Stage
@@ -24,6 +27,12 @@ WIDTHS = {"32-true": (4, 4), "64-true": (8, 8), "bf16-true": (2, 2), "bf16-mixed
 def ranks_reached(ranks: int, experts: int, top_k: int) -> float:
     """How many of `ranks` hold one of a token's experts, on average, if all choices are equally likely."""
     return ranks * (1 - math.comb(experts - experts // ranks, top_k) / math.comb(experts, top_k))
+
+
+def exchanged_bytes(dim: int, top_k: int, quant: str, parallel: ParallelConfig, narrow: int) -> int:
+    """For a row: out and back, in forward and in backward, with its ids, weights and their gradients."""
+    quantized = 0 if quant == "none" else 4 if parallel.quantize_all else 1
+    return quantized * (dim + 4) + (4 - quantized) * dim * narrow + 9 * top_k
 
 
 @dataclass
@@ -55,11 +64,12 @@ class RankEstimate:
         """Bytes at the peak of a step, by kind."""
         by_muon = set(hidden_matrices(self.model, self.model.head.weight)) if self.config.optim.name == "muon" else ()
         own = sum(self._held.values())
-        states = sum(count * (1 if weight in by_muon else 2) for weight, count in self._held.items())
+        trained = {weight: count for weight, count in self._held.items() if weight.requires_grad}
+        states = sum(count * (1 if weight in by_muon else 2) for weight, count in trained.items())
         buffered = sum(self._carried_bytes(max(stage.index, 1)) for stage in self.stages)
         return {
             "weights": own * self.stored,
-            "gradients": own * self.stored,
+            "gradients": sum(trained.values()) * self.stored,
             "optimiser": states * self.stored,
             "FSDP's copies": self._fsdp_copies(),
             "activations": self._in_flight() * sum(map(self.saved_bytes, self.stages)) / len(self.stages),
@@ -77,7 +87,7 @@ class RankEstimate:
             reduced += count * (1 - 1 / shards) * self.stored
         for weight, count in self._held.items():
             replicas = layout.data_ranks * count / weight.numel()
-            reduced += 2 * count * (1 - 1 / replicas) * self.stored
+            reduced += 2 * weight.requires_grad * count * (1 - 1 / replicas) * self.stored
         # A stage sends its state on, and the gradient of the one that it received back.
         boundaries = [s.index + 1 for s in self.stages if not s.last] + [s.index for s in self.stages if not s.first]
         return {
@@ -91,9 +101,11 @@ class RankEstimate:
         """What one micro-batch's forward through `stage` keeps for backward."""
         form, sizes, connections = stage.form, self.sizes, list(stage.sublayers)
         vector = sizes.dim * sizes.weight
-        per_token = form.saved_bytes(connections, sizes) + len(connections) * vector  # with each branch's input
+        # On an accelerator, a norm does not widen streams that have autocast's dtype.
+        norm_input = sizes.dim * sizes.stream if not sizes.on_cpu and sizes.stream == sizes.matmul else vector
+        per_token = form.saved_bytes(connections, sizes) + len(connections) * norm_input
         if stage.last:  # The last norm's input and output, and the gradient that the loss works out in forward.
-            per_token += form.collapse_bytes(sizes) + 3 * vector
+            per_token += form.collapse_bytes(sizes) + 2 * norm_input + vector
         inside = [self._branch_bytes(connection.branch) for connection in connections]
         return self.tokens * per_token + (max(inside) if self.config.checkpoint_blocks else sum(inside))
 
@@ -113,9 +125,8 @@ class RankEstimate:
         return self.tokens * per_token + casts * self.narrow
 
     def _exchanged_bytes(self, layer: MoE) -> float:
-        """For one token: out and back, in forward and in backward, with its ids, weights and their gradients."""
-        quantized = 0 if layer.quant == "none" else 4 if self.config.parallel.quantize_all else 1
-        row = quantized * (layer.dim + 4) + (4 - quantized) * layer.dim * self.narrow + 9 * layer.router.top_k
+        """For one token."""
+        row = exchanged_bytes(layer.dim, layer.router.top_k, layer.quant, self.config.parallel, self.narrow)
         return row * self._reached(layer) * (1 - 1 / self.layout.experts)
 
     @cached_property
@@ -163,8 +174,17 @@ class RankEstimate:
         rows = max(branch.workspace_bytes(self.sizes) for branch in self.branches)
         state = 3 * max(self._carried_bytes(stage.index + 1) for stage in self.stages)
         experts = max((sum(w.numel() for w in layer.experts.parameters()) for layer in self.layers), default=0)
-        head = self.stages[-1].last * self.model.head.weight.numel() * (self.stored + self.narrow)
-        return max(self.tokens * (rows + state) + experts / self.layout.experts * self.stored, head)
+        layer = self.tokens * (rows + state) + experts / self.layout.experts * self.stored
+        return max(layer, self.stages[-1].last * self._loss_bytes())
+
+    def _loss_bytes(self) -> float:
+        """The head's cast and its gradient, and one chunk of logits. Only a GPU's kernel works on them in place."""
+        (vocab, dim), accelerator = self.model.head.weight.shape, self.config.trainer.accelerator
+        dtype = {2: torch.bfloat16, 4: torch.float32, 8: torch.float64}[self.narrow]
+        in_place = accelerator not in ("npu", "mps")
+        tokens = min(self.tokens, chunk_tokens(vocab, dim, dtype, self.sizes.on_cpu, in_place))
+        each = self.narrow if in_place else 2 * self.narrow + 4
+        return vocab * (dim * (self.stored + self.narrow) + tokens * each)
 
     def _in_flight(self) -> int:
         """How many forward passes through one of this rank's stages may be waiting for their backward."""

@@ -12,8 +12,10 @@ from mhc.models.branches import MoEBranch
 from mhc.parallel.layout import Layout
 from mhc.parallel.sharding import check_layers
 from mhc.plan.estimate import RankEstimate
+from mhc.plan.stock import StockEstimate
 from mhc.training.distribution import check_layout
 from mhc.training.hardware import choose_hardware, planned_precision
+from mhc.training.lora import lora_sizes
 
 
 @dataclass
@@ -75,12 +77,15 @@ class Plan:
 
 def make_plan(config: Config) -> Plan:
     """Check the config as `train` would, and work the run out on the meta device."""
-    if not adapters.adapter_class(config.model).has_stages:
-        raise UsageError("mhc plan knows only the reference Transformer's activations: choose one of its presets")
+    kind = adapters.adapter_class(config.model)
+    if not kind.has_stages and kind is not adapters.PretrainedAdapter:
+        raise UsageError("mhc plan knows the reference Transformer and pretrained models, not a module of your own")
     ranks = _ranks(config.trainer)
     precision = planned_precision(config.trainer, ranks)
+    if not kind.has_stages:
+        return _stock_plan(config, ranks, precision)
     vocab_size = config.model.get("vocab_size") or find_tokenizer(str(config.data.tokenizer)).vocab_size
-    adapter = adapters.describe(config.model, vocab_size)
+    adapter = adapters.describe(config.model, vocab_size, lora=config.lora)
     model: Any = adapter.build_meta()
     layout = check_layout(config, model.config["num_experts"], ranks)
     if ranks > 1:
@@ -104,6 +109,34 @@ def make_plan(config: Config) -> Plan:
         idle / (idle + 3 * layout.local_stages * micro_batches),
         [estimate.memory() for estimate in estimates],
         [estimate.sent() for estimate in estimates],
+    )
+
+
+def _stock_plan(config: Config, ranks: int, precision: str) -> Plan:
+    adapter = adapters.describe(config.model, lora=config.lora)
+    adapter.check_length(config.data.seq_len)
+    model: Any = adapter.build_meta()
+    layout = check_layout(config, 0, ranks)
+    if ranks > 1:
+        check_layers(model, layout.experts, config.parallel.quantize_all, layout.shard, layout.data_ranks)
+    estimate = StockEstimate(model, adapter, config, layout, precision)
+    tokens, length = config.data.batch_size * config.data.seq_len, config.data.seq_len
+    flops = (
+        lora_sizes(adapter, model, length)["flops_per_token"]
+        if config.lora.rank
+        else adapter.flops_per_token(model, length)
+    )
+    return Plan(
+        layout,
+        precision,
+        sum(weight.numel() for weight in model.parameters()),
+        adapter.active_parameters(model),
+        tokens,
+        estimate.micro_batches,
+        flops * tokens,
+        0.0,
+        [estimate.memory()],
+        [estimate.sent()],
     )
 
 

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mhc import adapters, parallel
+from mhc import adapters, lazy, parallel
 from mhc.backends.cpu import memory
 from mhc.config import Config
 from mhc.errors import UsageError
+from mhc.parallel.init import read_parts
 from mhc.parallel.layout import Layout
 
 
@@ -30,8 +31,13 @@ def check_layout(config: Config, num_experts: int, ranks: int) -> Layout:
 def distribute(
     model: Any, adapter: adapters.Adapter, config: Config, device: torch.device, precision: str, fresh: bool
 ) -> nn.Module:
-    """This rank's part of `model`. One on the meta device gets memory, and if `fresh` its seed's weights."""
+    """This rank's part of `model`. One on the meta device gets memory, and if `fresh` its seed's weights.
+
+    Of weights that are still unread, it reads its part.
+    """
     settings, on_meta = asdict(config.parallel), next(model.parameters()).is_meta
+    unread = any(lazy.source_of(weight) is not None for weight in model.parameters())
+    sources = lazy.sources(model) if unread else None
     pipeline = {name: settings.pop(name) for name in ("stages", "schedule", "stages_per_rank")}
     del settings["reduce_every_micro_batch"]  # The step decides that.
     if precision == "bf16-mixed" and adapter.gathers_bf16:
@@ -42,7 +48,10 @@ def distribute(
         parallel.shard_model(model, device_type=device.type, **settings)
     if device.type == "cpu" and settings["experts"] > 1:
         memory.pool().spare = 0  # Sizes follow the routing, so a spare block seldom fits again.
-    if on_meta:
+    if sources is not None:
+        model.to_empty(device=device)
+        read_parts(model, sources)
+    elif on_meta:
         model.to_empty(device=device)
         stored = model.state_dict()
         if fresh or any(name not in stored for name, _ in model.named_buffers()):

@@ -192,10 +192,11 @@ def _matmul_rate(threads: int) -> float:
     return 2 * size**3 / min(times)
 
 
-def reset_peak_memory(device: torch.device) -> None:
-    """Forget the peak of an earlier job of a sweep, where the system allows it."""
+def reset_peak_memory(device: torch.device, same_job: bool = False) -> None:
+    """Forget the peak of an earlier job of a sweep, or of loading, where the system allows it."""
     gc.collect()  # That job's model and trainer refer to each other.
-    memory.release()
+    if not same_job:  # This job has set its pool up.
+        memory.release()
     if device.type not in ("cpu", "mps"):
         runtime = torch.get_device_module(device)
         if runtime.is_initialized():  # Before that there is no peak, and CUDA, ROCm and torch_npu all raise.

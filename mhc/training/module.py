@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from mhc.adapters import Adapter
 from mhc.adapters.base import Weights
 from mhc.adapters.lora import add_lora
+from mhc.adapters.stand_ins import stand_ins
 from mhc.config import Config
 from mhc.data.batches import Batch
 from mhc.errors import UsageError
@@ -96,22 +97,26 @@ class LanguageModel(LightningModule):
     def build(self, data: TextData, hardware: Hardware, stored: Callable[[], Weights] | None = None) -> None:
         """Call this before `fit`, so that a model that cannot be built or trained leaves no run folder.
 
-        On several ranks, the reference model stays on the meta device until it is sharded. `stored` is the adapter's.
+        On several ranks, the reference model stays on the meta device until it is sharded, and a pretrained one on
+        the disk. `stored` is the adapter's.
         """
         config, adapter, self.val_shares = self.config, self.adapter, data.val_shares
         self.layout = check_layout(config, 0, hardware.world_size)
         data.shard = (ranks.rank() % self.layout.data_ranks, self.layout.data_ranks)
         # The reference model packs documents best on the host, but a graph would then replay one batch's.
-        data.documents_on_host = adapter.kind == "reference" and config.compile != GRAPH
+        data.documents_on_host = adapter.takes_host_documents and config.compile != GRAPH
         on_meta = adapter.build_meta() if hardware.world_size > 1 and adapter.has_stages else None
-        self.model = adapter.build(config.seed, stored) if on_meta is None else on_meta
+        build = adapter.build_unread if hardware.world_size > 1 else adapter.build
+        self.model = build(config.seed, stored) if on_meta is None else on_meta
         with torch.device("cpu" if on_meta is None else "meta"):
             add_lora(self.model, config.lora)
         self.objective = adapter.objective(self.model)
-        self._try_model(data.vocab_size, hardware)
-        if data.chat_rows and not self.objective.masks_documents():
-            ranks.log(f"{type(self.model).__name__} cannot keep documents apart, so each conversation has its own row")
-            data.unpack()
+        with stand_ins(self.model):
+            self._try_model(data.vocab_size, hardware)
+            if data.chat_rows and not self.objective.masks_documents():
+                name = type(self.model).__name__
+                ranks.log(f"{name} cannot keep documents apart, so each conversation has its own row")
+                data.unpack()
         blocks = adapter.blocks(self.model)
         compiled, random = config.compile is True, config.compile != GRAPH  # A graph's model has only our parts.
         wrap_blocks(self.model, blocks, compile=compiled, checkpoint_blocks=config.checkpoint_blocks, random=random)

@@ -27,10 +27,12 @@ def check_model_memory(model: nn.Module, hardware: Hardware) -> None:
     """
     count = sum(weight.numel() for weight in model.parameters())
     if hardware.name == "cpu":
-        held = count + 2 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-        needed = held * {"bf16-true": 2, "64-true": 8}.get(hardware.precision, 4) / hardware.num_nodes
+        held = sum(weight.nbytes * (3 if weight.requires_grad else 1) for weight in model.parameters())
+        needed = held * {"bf16-true": 0.5, "64-true": 2}.get(hardware.precision, 1) / hardware.num_nodes
     else:
-        needed = 4 * count if hardware.world_size == 1 else 0  # It is built on the host.
+        needed = (
+            sum(w.nbytes for w in model.parameters()) if hardware.world_size == 1 else 0
+        )  # It is built on the host.
     if needed > (present := host_memory(len(hardware.local_devices))):
         raise UsageError(
             f"the model is too large for memory: its {count:,} parameters need at least {_gib(needed)}, "

@@ -16,13 +16,13 @@ from lightning.pytorch.callbacks import ProgressBar, WeightAveraging
 from torch import nn
 
 from mhc import adapters, backends
-from mhc.adapters.lora import add_lora
 from mhc.config import Config
 from mhc.errors import UsageError
 from mhc.formats import lora
 from mhc.formats.checkpoint import Checkpoint, StoredTensor, read_checkpoint
+from mhc.formats.deferred import as_lazy
 from mhc.formats.lora import Base
-from mhc.nn import MoE
+from mhc.parallel.experts import count_experts, has_experts
 from mhc.parallel.layout import Layout
 from mhc.training import private
 from mhc.training.averaging import Averaging
@@ -93,7 +93,7 @@ class _StoredModel(NamedTuple):
     weights: Mapping[str, StoredTensor]
 
     def read(self) -> dict[str, torch.Tensor]:
-        return {name: stored.read() for name, stored in self.weights.items()}
+        return {name: as_lazy(stored) for name, stored in self.weights.items()}
 
 
 def _stored_model(config: Config, resumed: Checkpoint | None, base: Base | None) -> _StoredModel | None:
@@ -112,11 +112,9 @@ def _describe(
     config: Config, vocab_size: int | None, stored: _StoredModel | None, layout: Layout, hardware: Hardware
 ) -> adapters.Adapter:
     """The model's adapter, once all that needs no weights is checked. Without `vocab_size`, all that can be."""
-    adapter = adapters.describe(config.model, vocab_size, None if stored is None else stored.model_config)
+    adapter = adapters.describe(config.model, vocab_size, None if stored is None else stored.model_config, config.lora)
     adapter.check_length(config.data.seq_len)
     if (vocab_size or adapter.vocab_size) and (model := adapter.build_meta()) is not None:
-        with torch.device("meta"):
-            add_lora(model, config.lora)
         _check_meta_model(config, model, adapter, hardware)
     check_batch_memory(config, adapter, layout, hardware)
     return adapter
@@ -127,9 +125,12 @@ def _check_meta_model(config: Config, model: nn.Module, adapter: adapters.Adapte
         raise UsageError(f"this {type(model).__name__} has no parameter to train: check the model.* settings")
     if config.optim.name == "muon" and not hidden_matrices(model, adapter.head(model)):
         raise UsageError(f"optim=muon finds no hidden matrix in this {type(model).__name__}: use optim=adamw")
-    counts = {layer.router.num_experts for layer in model.modules() if isinstance(layer, MoE)}
+    counts = {count_experts(layer) for layer in model.modules() if has_experts(layer)}
     if not counts and config.parallel.experts > 1:
-        raise UsageError("parallel.experts shards mhc.MoE layers, and this model has none: set it to 1")
+        raise UsageError(
+            "parallel.experts shards mhc.MoE layers, and experts that take transformers' experts_implementation, "
+            "and this model has none: set it to 1"
+        )
     for num_experts in counts:
         check_layout(config, num_experts, hardware.world_size)
     check_model_memory(model, hardware)

@@ -74,6 +74,14 @@ def other_models(folder):
     }
 
 
+def stock_moe(folder):
+    """The keys of a job on a stock DeepSeek-V4 in bf16 files, whose routers have biases to move."""
+    return other_models(folder)["stock"][0] | {
+        "words": ("model=pretrained", f"model.name={folder / 'v4'}", "data.tokenizer=bytes"),
+        "data__micro_batch_size": 2,
+    }
+
+
 class Inspect(Callback):
     """Writes down the FSDP units, and whether each backward finds a reduced gradient of the last weight."""
 
@@ -162,6 +170,9 @@ def run_all(folder, ranks):
     job("eager", Skew(), Inspect(), parallel__reduce_every_micro_batch=True, **parity)
     for name, (keys, shard) in other_models(folder).items():
         job(name, Inspect(), parallel__experts=1, parallel__shard=shard, data__micro_batch_size=2, **keys)
+    job("stock-experts", checkpoint__sharded=True, **stock_moe(folder))
+    resumed = {"resume": folder / "stock-experts" / SECOND_STEP, "parallel__experts": 1, "parallel__shard": 2}
+    job("stock-resumed", **stock_moe(folder) | resumed)
     job("unbroken", **QUICK)
     job("resumed", During([1], terminate, rank=1), checkpoint__sharded=True, checkpoint__background=True, **QUICK)
     job("resumed", resume="auto", **QUICK)

@@ -9,16 +9,19 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import mhc
-from mhc import cli, parallel
+from mhc import adapters, cli, parallel
+from mhc.ops.cross_entropy import DEVICE_BYTES
 from mhc.parallel.gradients import local_part
 from mhc.parallel.layout import Layout
 from mhc.parallel.stages import Stage
 from mhc.plan.estimate import RankEstimate, ranks_reached
 from mhc.plan.planner import make_plan
 from mhc.training.cli.compose import compose_config
+from tests.integrations import tiny
 from tests.models.small import saved_bytes
 
 DOCS = (Path(__file__).parents[2] / "docs/plan.md").read_text()
@@ -150,3 +153,49 @@ def test_the_command_prints_json(capsys):
 def test_a_schedule_may_go_by_torchs_name(typed, ours):
     words = ["trainer.devices=2", "parallel.stages=2", "model.layers=4", f"parallel.schedule={typed}"]
     assert make_plan(compose_config(words)).layout.schedule == ours
+
+
+# The published shape of Qwen3-30B-A3B.
+QWEN3_30B = {"vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48, "max_position_embeddings": 40960}
+QWEN3_30B |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "dtype": "bfloat16"}
+QWEN3_30B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", ["In full", "With LoRA"])
+def test_the_docs_layouts_for_qwen3_30b_follow_from_its_config_alone(tmp_path, row):
+    transformers.Qwen3MoeConfig(**QWEN3_30B).save_pretrained(tmp_path)
+    (command,) = re.findall(r"mhc plan (model=pretrained.*?)\n```", DOCS, re.DOTALL)
+    ((changes, *shown),) = re.findall(rf"\| {row} \| `(.*)` \| (.*) \| (.*) \|", DOCS)
+    words = [*command.replace("\\\n", "").split(), *changes.split(), f"model.name={tmp_path}"]
+    plan = make_plan(compose_config(list({word.partition("=")[0]: word for word in words}.values())))
+    state = sum(plan.memory[0][kind] for kind in ("weights", "gradients", "optimiser"))
+    assert shown == [f"{size / 2**30:.1f}" for size in (state, plan.peak_bytes)]
+    assert plan.peak_bytes < 0.85 * 80e9
+    if row == "In full":
+        assert (round(plan.parameters / 1e8), round(plan.active_parameters / 1e8)) == (305, 34)
+        assert state == 16 * plan.parameters / plan.layout.ranks
+
+
+@pytest.mark.parametrize(("family", "rank"), [("qwen3_moe", 0), ("qwen3_moe", 2), ("gpt_oss", 0), ("deepseek_v4", 2)])
+def test_a_pretrained_models_plan_has_its_weights_and_what_its_forward_saves(tmp_path, family, rank):
+    tiny.model(family).bfloat16().save_pretrained(tmp_path)
+    words = ["model=pretrained", f"model.name={tmp_path}", f"lora.rank={rank}", "data.batch_size=2", "data.seq_len=32"]
+    config = compose_config([*words, "trainer.accelerator=cpu"])
+    model, ids = adapters.describe(config.model, lora=config.lora).build(0), tiny.tokens(2, 32)
+    (tmp_path / "model.safetensors").unlink()
+    (memory,) = make_plan(config).memory
+    assert memory["weights"] == sum(weight.nbytes for weight in model.parameters())
+    assert memory["optimiser"] == 2 * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+    kept = tiny.kept_bytes(model, lambda: model(ids, labels=ids, use_cache=False))
+    assert memory["activations"] == pytest.approx(kept, rel=0.15)
+
+
+def test_a_gpus_plan_has_narrow_norms_and_a_chunk_of_logits():
+    def memory(*words):
+        sizes = ["model.vocab_size=65536", "data.batch_size=8", "data.seq_len=1024", "model.connection=residual"]
+        return make_plan(compose_config(["trainer.devices=1", "trainer.accelerator=cuda", *sizes, *words])).memory[0]
+
+    wide, narrow = memory(), memory("model.stream_dtype=bfloat16")
+    assert wide["workspace"] == 65536 * 128 * 6 + DEVICE_BYTES
+    assert wide["activations"] - narrow["activations"] >= 8192 * 128 * 2 * 4  # tokens, width, bytes, norms

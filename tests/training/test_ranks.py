@@ -21,9 +21,10 @@ import mhc
 from benchmarks import kills
 from mhc.formats.checkpoint import read_checkpoint
 from mhc.training.cli.app import main
+from tests.integrations import tiny
 from tests.training import jobs
 from tests.training.jobs import column, tensors
-from tests.training.rank_jobs import PARITY, QUICK, Skew, other_models
+from tests.training.rank_jobs import PARITY, QUICK, Skew, other_models, stock_moe
 from tests.training.slurm import srun_variables
 
 ROOT = Path(__file__).parents[2]
@@ -66,6 +67,7 @@ def two(tmp_path_factory):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=257, **sizes)).save_pretrained(folder / "llama")
+    tiny.model("deepseek_v4", vocab_size=257, mlp_layer_types=["moe"] * 2).bfloat16().save_pretrained(folder / "v4")
     return srun(folder, 2)
 
 
@@ -123,6 +125,13 @@ def test_other_models_train_a_block_at_a_time_as_one_process(two, tmp_path, name
     jobs.job(tmp_path / "run", **other_models(two)[name][0])
     assert_same_training(two / name, tmp_path / "run")
     assert seen(two / name)["units"] == ["", *blocks]
+
+
+def test_stock_experts_train_as_one_process_and_resume_on_other_layouts(two, tmp_path):
+    jobs.job(tmp_path / "run", **stock_moe(two))
+    jobs.job(tmp_path / "resumed", resume=two / "stock-experts/checkpoints/step-00000002.ckpt", **stock_moe(two))
+    for run in (two / "stock-experts", two / "stock-resumed", tmp_path / "resumed"):
+        assert_same_training(run, tmp_path / "run")
 
 
 def test_gradients_are_reduced_after_each_micro_batch_only_if_asked(two, alone):

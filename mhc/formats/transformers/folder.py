@@ -4,6 +4,7 @@ import inspect
 import math
 import pprint
 from collections.abc import Mapping
+from functools import lru_cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from mhc import reference
+from mhc import lazy, reference
 from mhc.data import Tokenizer
 from mhc.data.tokenizer_config import GENERATION_FILE, as_ids
 from mhc.errors import UsageError
 from mhc.formats.deferred import Deferred
 from mhc.formats.folders import read_json, write_json
-from mhc.formats.safetensors import SHARD_BYTES, write_safetensors
+from mhc.formats.safetensors import SINGLE_FILE, write_safetensors
 from mhc.formats.transformers import naming
 from mhc.formats.transformers.tokenizer import token_ids, write_stock_tokenizer, write_tokenizer
 from mhc.models import Transformer
@@ -147,9 +148,10 @@ def write_pretrained(
     # What the config calls tied may have weights of its own, which transformers then loads and keeps apart.
     held = model.state_dict(keep_vars=True)
     tied = [name for name, source in model.all_tied_weights_keys.items() if held.get(name) is held.get(source)]
-    values = {name: weight.read() for name, weight in weights.items() if name not in tied}
+    model.save_pretrained(folder, state_dict={})  # Its configs.
+    (folder / SINGLE_FILE).unlink(missing_ok=True)
+    write_safetensors(folder, _in_stock_files(model, weights, tied), shard_bytes=shard_bytes)
     dtype = max(weights.values(), key=lambda weight: weight.nbytes).dtype
-    model.save_pretrained(folder, state_dict=values, max_shard_size=shard_bytes or SHARD_BYTES)
     write_json(folder / "config.json", read_json(folder / "config.json") | {"dtype": _dtype_name(dtype)})
     own = read_json(folder / GENERATION_FILE)
     write_stock_tokenizer(folder, tokenizer)
@@ -161,6 +163,19 @@ def write_pretrained(
     if stops != as_ids(generation.get("eos_token_id")):
         generation["eos_token_id"] = stops
     write_json(folder / GENERATION_FILE, _explicit(generation))
+
+
+def _in_stock_files(model: Any, weights: Mapping[str, Deferred], left_out: list[str]) -> dict[str, Deferred]:
+    """The family's files may have other keys, and a tensor for each expert."""
+    from mhc.integrations.transformers.reading import in_stock_files
+
+    whole = lru_cache(maxsize=2)(lambda name: weights[name].read())  # The parts of one follow each other.
+    ours = {
+        name: lazy.Lazy(weight.shape, weight.dtype, lambda block, name=name: whole(name)[block])  # type: ignore[misc]
+        for name, weight in weights.items()
+        if name not in left_out
+    }
+    return {name: Deferred(t.shape, t.dtype, partial(lazy.read, t)) for name, t in in_stock_files(model, ours).items()}
 
 
 def _explicit(generation: Mapping[str, Any]) -> dict[str, Any]:

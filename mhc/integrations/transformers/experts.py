@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from mhc import ops
 from mhc.integrations.transformers import private, versions
 from mhc.integrations.transformers.gates import swiglu_form
+from mhc.nn.dispatcher import Rows
+from mhc.nn.experts import sorted_rows
 from mhc.ops.moe.lora import factors
 
 # The implementation for each `quant` and `expert_quant`.
@@ -52,40 +54,54 @@ def _forward(
     """An id that names no expert, as expert parallelism's sentinel does, adds nothing and gets no gradient.
 
     `experts.mhc_lora`, if it is set, returns an `ops.LoRA` or None for each of the two matrices.
+    `experts.dispatcher` is set by `shard_model`, and the module's weights are then this rank's.
     """
     for option, default in unknown.items():
         if getattr(experts, option, default) != default:
             raise versions.moved(f"{type(experts).__name__} sets {option}, an option that is new to us")
     lora = getattr(experts, "mhc_lora", None)
-    first, second = adapters = (None, None) if lora is None else lora()
+    adapters = (None, None) if lora is None else lora()
     # Adapters train in fp32 over frozen 16-bit experts, if that is how the tokens come.
-    stays = lora is not None and hidden_states.dtype == torch.float32 and not experts.down_proj.requires_grad
+    widens = lora is not None or getattr(experts, "mhc_widens", False)
+    stays = widens and hidden_states.dtype == torch.float32 and not experts.down_proj.requires_grad
     x = hidden_states if stays else hidden_states.to(experts.down_proj.dtype)
-    plain = experts.has_gate and not (experts.has_bias or experts.is_transposed or _has_norm(experts))
-    fused, limit = swiglu_form(experts) if plain else (False, None)
-    if fused:
-        matrices = experts.gate_up_proj, experts.down_proj
-        options: dict[str, Any] = {"quant": quant, "limit": limit, "expert_quant": expert_quant}
-        out = ops.routed_swiglu(
-            x, top_k_index, top_k_weights, *matrices, **options, gate_up_lora=first, down_lora=second
-        )
+    if (dispatcher := vars(experts).get("dispatcher")) is None:
+        out = _compute(experts, quant, expert_quant, adapters, x, top_k_index, top_k_weights)
     else:
-        out = _in_steps(experts, x, top_k_index, top_k_weights, quant, expert_quant, adapters)
+        held = tuple(_held_part(adapter, len(experts.down_proj), dispatcher.group.rank()) for adapter in adapters)
+        compute = partial(_compute, experts, quant, expert_quant, held)
+        out = dispatcher.run(compute, None, x, top_k_index, top_k_weights, quant)
     return out.to(hidden_states.dtype)
 
 
-def _in_steps(
-    experts: Any,
-    x: Tensor,
-    expert_idx: Tensor,
-    weights: Tensor,
-    quant: str,
-    expert_quant: str,
-    adapters: tuple[Any, Any],
-) -> Tensor:
+def _held_part(adapter: ops.LoRA | None, held: int, rank: int) -> ops.LoRA | None:
+    """PEFT keeps its adapters outside the experts, so they are not split with them."""
+    if adapter is None or len(adapter.a) == held:
+        return adapter
+    own = slice(rank * held, (rank + 1) * held)
+    return ops.LoRA(adapter.a[own], adapter.b[own], adapter.scale)
+
+
+def _compute(experts: Any, quant: str, expert_quant: str, adapters: tuple[Any, ...], *arguments: Any) -> Tensor:
+    """`mhc.nn.Experts.forward` for these experts, or for this rank's part of them."""
+    rows = Rows(*arguments)
+    plain = experts.has_gate and not (experts.has_bias or experts.is_transposed or _has_norm(experts))
+    fused, limit = swiglu_form(experts) if plain else (False, None)
+    if not fused:
+        return _in_steps(experts, rows, quant, expert_quant, adapters)
+    options: dict[str, Any] = {"quant": quant, "limit": limit, "expert_quant": expert_quant, "received": rows.received}
+    options |= {"gate_up_lora": adapters[0], "down_lora": adapters[1]}
+    return ops.routed_swiglu(rows.x, rows.expert_idx, rows.weights, experts.gate_up_proj, experts.down_proj, **options)
+
+
+def _in_steps(experts: Any, tokens: Rows, quant: str, expert_quant: str, adapters: tuple[Any, ...]) -> Tensor:
     """Any family's experts: our dispatch, matmuls and combine around the module's own gate and norm."""
-    count = len(experts.down_proj)
-    sent = ops.dispatch(x, expert_idx, count, quant=quant, dequantize=quant != "none", check_ids=False)
+    count, (x, expert_idx, weights, received, _) = len(experts.down_proj), tokens
+    if received is None:
+        sent = ops.dispatch(x, expert_idx, count, quant=quant, dequantize=quant != "none", check_ids=False)
+    else:  # Most of their slots are for other ranks.
+        sent = sorted_rows(tokens, count, quant)
+        sent.rows, sent.order = sent.rows[: received.slots], sent.order[: received.slots]
     # Rows past the kept ones are never combined, so any expert will do for them.
     row_experts = expert_idx.flatten()[sent.order.clamp(min=0)].clamp(0, count - 1)
 

@@ -61,6 +61,21 @@ def set_experts_implementation(experts: Any, name: str) -> None:
     experts.config._experts_implementation = name
 
 
+def experts_implementation(experts: Any) -> str | None:
+    return experts.config._experts_implementation
+
+
+def file_if_present(name: str, file: str) -> str | None:
+    """The path of a file in a folder, or in a hub's repository, from which it is fetched."""
+    return versions.find("utils.hub", "cached_file")(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def generation_config_from_model_config(name: str) -> Any:
+    """What `from_pretrained` gives a model that has no generation config."""
+    config_class = versions.find("generation", "GenerationConfig")
+    return config_class.from_pretrained(name, config_file_name="config.json", _from_model_config=True)
+
+
 def gate_of(experts: Any) -> Callable[[Tensor], Tensor]:
     """What an experts module does between its two matmuls."""
     return experts._apply_gate

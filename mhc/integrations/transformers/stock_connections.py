@@ -103,7 +103,7 @@ class StockConnection(HyperConnection):
         except AttributeError:
             if name not in THEIR_NAMES:
                 raise
-            return super().__getattr__(THEIR_NAMES[name])
+            return getattr(self, THEIR_NAMES[name])  # Sharding may show a parameter through a property.
 
 
 class _Write:

@@ -56,26 +56,11 @@ class UpcycledMoE(MoE):
 
 def convert(base: Any, entry: Mapping[str, Any], weights: bool) -> list[MoE]:
     """Give a headless model its MoEs, filled if `weights`. All that can fail comes before the first change."""
-    stack, made = families.stack_of(base), {}
-    options, first = recordable(entry["options"]), not any(isinstance(layer.mlp, MoE) for layer in stack)
+    stack = families.stack_of(base)
+    first = not any(isinstance(layer.mlp, MoE) for layer in stack)
     for layer in stack:
         check_replaceable(layer)
-    for index in entry["layers"]:
-        block = stack[index].mlp
-        try:
-            source = _source(block, base.config)
-            if weights:
-                upcycling.check_source(block, source, options.get("swiglu_limit"))
-            moe: Any = upcycling.build(
-                source, entry["num_experts"], entry["top_k"], entry["split"], options, UpcycledMoE
-            )
-        except UsageError as error:
-            raise UsageError(f"cannot upcycle layer {index}: {error}") from error
-        if weights:
-            _draw_by_layer(moe, index)
-            upcycling.fill(moe, source, entry["split"])
-        moe.dropout = block.dropout.p if hasattr(block, "dropout") else 0.0
-        made[index] = moe.train(block.training)
+    made = {index: moe_for(stack[index].mlp, base.config, index, entry, weights) for index in entry["layers"]}
 
     for index, moe in made.items():
         stack[index].mlp = moe
@@ -86,6 +71,23 @@ def convert(base: Any, entry: Mapping[str, Any], weights: bool) -> list[MoE]:
         if hasattr(base.config, "output_router_logits"):
             base.register_forward_hook(_drop_empty_router_logits)
     return list(made.values())
+
+
+def moe_for(block: Any, config: Any, index: int, entry: Mapping[str, Any], weights: bool) -> MoE:
+    """What takes the place of layer `index`'s MLP."""
+    options = recordable(entry["options"])
+    try:
+        source = _source(block, config)
+        if weights:
+            upcycling.check_source(block, source, options.get("swiglu_limit"))
+        moe: Any = upcycling.build(source, entry["num_experts"], entry["top_k"], entry["split"], options, UpcycledMoE)
+    except UsageError as error:
+        raise UsageError(f"cannot upcycle layer {index}: {error}") from error
+    if weights:
+        _draw_by_layer(moe, index)
+        upcycling.fill(moe, source, entry["split"])
+    moe.dropout = block.dropout.p if hasattr(block, "dropout") else 0.0
+    return moe.train(block.training)
 
 
 def drop_replaced_balance_loss(base: Any) -> None:

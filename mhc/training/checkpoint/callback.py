@@ -85,7 +85,8 @@ class Checkpoints(Callback):
         if resumed is not None:
             self._restore(trainer, resumed)
         if source or resumed:
-            reset_peak_memory(self.module.device)  # The mapped file has counted as this process's memory.
+            # The mapped file has counted as this process's memory.
+            reset_peak_memory(self.module.device, same_job=True)
 
     def on_train_start(self, *_: Any) -> None:
         self.signals.catch()
