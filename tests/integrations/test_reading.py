@@ -18,6 +18,13 @@ from mhc.formats.export import write_export
 from mhc.integrations.transformers import add_hyper_connections, reading, upcycle_model
 from tests.integrations import survey, tiny
 
+# Between them: renamed, fused, transposed and tied weights, recurrent layers, and a wrapper of a text model.
+FAMILIES = ("qwen3_moe", "deepseek_v4", "gpt_oss", "gpt2", "bert", "mixtral", "jamba", "gemma4")
+
+
+def cases(*quick):
+    return [pytest.param(family, marks=() if family in quick else pytest.mark.slow) for family in FAMILIES]
+
 
 def describe(folder, stored=None, lora=None, **keys):
     return adapters.describe(with_defaults({"model": {"name": str(folder), **keys}})["model"], None, stored, lora)
@@ -37,7 +44,7 @@ def in_files(folder):
     return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
 
 
-@pytest.mark.parametrize("family", survey.cases("qwen3_moe", "gpt_oss", "deepseek_v4", "gpt2"))
+@pytest.mark.parametrize("family", cases("qwen3_moe", "deepseek_v4"))
 def test_a_family_is_read_stored_and_exported_as_transformers_would(family, tmp_path):
     survey.model(family).bfloat16().save_pretrained(source := tmp_path / "source", max_shard_size="40kB")
     expected, adapter = stock(source), describe(source)
@@ -158,7 +165,7 @@ def test_other_quantisations_and_damaged_files_are_refused_by_name(tmp_path):
         describe(tmp_path).build(0)
 
 
-@pytest.mark.parametrize("family", survey.cases("qwen3_moe", "gpt_oss", "bert"))
+@pytest.mark.parametrize("family", cases("bert"))
 def test_a_trial_on_stand_ins_finds_what_one_on_the_weights_does(family, tmp_path):
     def findings(model):
         objective = adapter.objective(model)
@@ -176,7 +183,7 @@ def test_a_trial_on_stand_ins_finds_what_one_on_the_weights_does(family, tmp_pat
     assert found == findings(adapter.build(0))
 
 
-@pytest.mark.parametrize("family", survey.cases("qwen3_moe", "gpt_oss", "deepseek_v4"))
+@pytest.mark.parametrize("family", cases("gpt_oss"))
 def test_frozen_weights_stay_in_16_bits_and_compute_as_in_fp32(family, tmp_path):
     def results(model, autocast):
         draw_lora(model, 0)
@@ -190,15 +197,10 @@ def test_frozen_weights_stay_in_16_bits_and_compute_as_in_fp32(family, tmp_path)
 
     survey.model(family).bfloat16().save_pretrained(tmp_path)
     wide = describe(tmp_path).build(0)
-    lora = LoraConfig(2, targets=[name for name, part in wide.named_modules() if type(part) is torch.nn.Linear][:1])
-    lora = LoraConfig(2) if family in ("qwen3_moe", "gpt_oss", "deepseek_v4") else lora
-    try:
-        add_lora(wide, lora)
-    except UsageError:
-        return
+    add_lora(wide, lora := LoraConfig(2))
     narrow = describe(tmp_path, lora=lora).build(0)
     torch.testing.assert_close(results(narrow, False), results(wide, False), rtol=1e-5, atol=1e-5)
-    if lora.targets is None:
+    if family in FAMILIES[:3]:
         torch.testing.assert_close(results(narrow, True), results(wide, True), rtol=2e-2, atol=2e-2)
         frozen = [weight for weight in narrow.parameters() if not weight.requires_grad]
         assert sum(w.numel() for w in frozen if w.dtype == torch.bfloat16) > 0.75 * sum(w.numel() for w in frozen)
