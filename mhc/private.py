@@ -92,6 +92,11 @@ def recomputing() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
+def tracing() -> bool:
+    """Whether the compiler is running this code. In torch 2.11, `is_compiling()` is false in fakes and backwards."""
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
 def exporting() -> bool:
     """Whether `torch.export` is tracing. In torch 2.11, `is_exporting()` is true under `torch.compile` too."""
     return torch.compiler._is_exporting_flag

@@ -330,8 +330,6 @@ class Config:
                 raise UsageError(f"there is no setting {key}: {REMEDIES[key]}")
         config = fields.parse(cls, with_defaults(values))
         _check_model(config.model)
-        for name in ("logger", "callbacks"):
-            fields.check_section(name, getattr(config, name) or {})
         for name in MUON_KEYS if config.optim.name != "muon" else ():
             if getattr(config.optim, name) is not None:
                 raise UsageError(f"optim.{name} is Muon's: it needs optim=muon")

@@ -40,6 +40,26 @@ class Entry:
 class _Inbox:
     """Its attributes `call0`, `call1`, ... are the entries of compiled code's latest run."""
 
+    def entries(self) -> list[Entry]:
+        """By name, as torch 2.11 cannot compile `vars`."""
+        found: list[Entry] = []
+        while hasattr(self, f"call{len(found)}"):
+            found.append(getattr(self, f"call{len(found)}"))
+        return found
+
+
+class _Caller:
+    """One thread's compiled calls. No lock can guard an inbox, which compiled code fills after its graph has run."""
+
+    def __init__(self) -> None:
+        self.thread, self.inbox, self.kind = threading.current_thread(), _Inbox(), "counted"
+
+
+class _ThisThread(threading.local):
+    def __init__(self, callers: list[_Caller]) -> None:
+        self.caller = _Caller()
+        callers.append(self.caller)
+
 
 class RouterState:
     """A call's loss waits while its output can still be backpropagated; the latest call's always waits.
@@ -57,8 +77,9 @@ class RouterState:
         self._held: deque[Entry] = deque(maxlen=MOST_UNASKED)  # and the latest, and compiled calls', are owned here.
         self._lost = False
         self._lock = threading.RLock()
-        # Compiled code reaches this state through `_key`, and leaves its entries in `_inbox`.
-        self._key, self._inbox, self._inbox_is = key_for(self), _Inbox(), "counted"
+        # Compiled code reaches this state through `_key`, and leaves its entries in its thread's inbox.
+        self._callers: list[_Caller] = []
+        self._key, self._local = key_for(self), _ThisThread(self._callers)
 
     def record(self, routing: Routing, observed: Tensor | None, has_loss: bool, pooled: bool) -> Routing:
         """Note a training call, and what its balancer `observed`. Go on with the routing that this returns."""
@@ -97,11 +118,15 @@ class RouterState:
         """The calls whose losses have not been taken."""
         if not torch.compiler.is_compiling():
             with self._lock:
-                self._empty_inbox()
+                for caller in list(self._callers):
+                    if not caller.thread.is_alive():
+                        self._callers.remove(caller)
+                    self._empty_inbox(caller)
+        caller = self._local.caller
         traced = [
             entry
-            for entry in vars(self._inbox).values()
-            if not entry.lacks_graph or (torch.is_grad_enabled() and self._inbox_is != "ignored")
+            for entry in caller.inbox.entries()
+            if not entry.lacks_graph or (torch.is_grad_enabled() and caller.kind != "ignored")
         ]
         kept = [entry for entry in (ref() for ref in self._entries) if entry is not None]
         return [entry for entry in kept if not (traced and entry.spent)] + traced
@@ -109,8 +134,8 @@ class RouterState:
     def take(self) -> list[Entry]:
         with nullcontext() if torch.compiler.is_compiling() else self._lock:
             entries, lost = self.waiting(), self._lost
-            if vars(self._inbox):
-                self._inbox = _Inbox()  # Compiled code does this last, when `record_op` may have emptied the old one.
+            if hasattr((caller := self._local.caller).inbox, "call0"):
+                caller.inbox = _Inbox()  # Compiled code does this last, when `record_op` may have emptied the old one.
             self._entries, self._held, self._lost = [], deque(), False
         if lost:
             raise UsageError(
@@ -133,9 +158,9 @@ class RouterState:
     def count_compiled(self, counts: Tensor, observed: Tensor | None, pooled: bool, grad_enabled: bool) -> Tensor:
         """The part of `record` that compiled code must decide each time it runs."""
         with self._lock:
-            self._empty_inbox()
-            self._inbox_is = _kind_of_pass(grad_enabled)
-            return counts if self._inbox_is == "ignored" else self._count(counts, observed, pooled)
+            self._empty_inbox(caller := self._local.caller)
+            caller.kind = _kind_of_pass(grad_enabled)
+            return counts if caller.kind == "ignored" else self._count(counts, observed, pooled)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the counts, but no part in the original's autograd graph, process group or trainer."""
@@ -150,7 +175,7 @@ class RouterState:
         return self.slots.clone()
 
     def _keep(self, entry: Entry, owner: Any, alone: bool = True) -> None:
-        self._empty_inbox()
+        self._empty_inbox(self._local.caller)
         held = [older for older in self._held if not (older.spent or alone)]
         self._lost = len(held) == self._held.maxlen
         self._held = deque([*held, entry], self._held.maxlen)
@@ -160,21 +185,22 @@ class RouterState:
 
     def _record_traced(self, routing: Routing, observed: Tensor | None, has_loss: bool, pooled: bool) -> Routing:
         """Writing an attribute that it has not read leaves the graph valid for every later call."""
-        grad_enabled, place = torch.is_grad_enabled(), 0
+        grad_enabled = torch.is_grad_enabled()
         if not grad_enabled and torch.compiler.is_dynamo_compiling() and private.graph_starts_with_grad():
             return routing  # A `no_grad` block within the graph, which `record_op` would take for reentrant.
-        while hasattr(self._inbox, f"call{place}"):
+        inbox, place = self._local.caller.inbox, 0
+        while hasattr(inbox, f"call{place}"):
             place += 1
         weights, slots = record_op(routing.weights, routing.counts, observed, self._key, place, pooled, grad_enabled)
         if has_loss:
-            setattr(self._inbox, f"call{place}", Entry(routing, slots, not grad_enabled))
+            setattr(inbox, f"call{place}", Entry(routing, slots, not grad_enabled))
         return replace(routing, weights=weights)
 
-    def _empty_inbox(self) -> None:
-        entries = list(vars(self._inbox).values())
-        vars(self._inbox).clear()
-        for entry in entries if self._inbox_is != "ignored" else ():
-            entry.lacks_graph = self._inbox_is == "lacks graph"
+    def _empty_inbox(self, caller: _Caller) -> None:
+        entries = list(vars(caller.inbox).values())
+        vars(caller.inbox).clear()
+        for entry in entries if caller.kind != "ignored" else ():
+            entry.lacks_graph = caller.kind == "lacks graph"
             self._keep(entry, None, alone=False)
 
 

@@ -74,7 +74,7 @@ class Op:
 
         def traced(*args: Any) -> Any:
             # Inductor's cache key has an op's name but not its code, and would serve an old backward after an upgrade.
-            if torch.compiler.is_compiling() and CACHE_TAG not in torch.compiler.config.cache_key_tag:
+            if private.tracing() and CACHE_TAG not in torch.compiler.config.cache_key_tag:
                 torch.compiler.config.cache_key_tag += CACHE_TAG
             return fake(*args)
 

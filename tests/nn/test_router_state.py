@@ -185,16 +185,16 @@ def test_the_first_aux_loss_has_every_call_of_a_compiled_layer(calls):
 def test_threads_lose_no_load(wrap):
     router, x, interval = layer().router, torch.randn(6, 16), sys.getswitchinterval()
     call = wrap(router)
-    call(x)
-    once = router.load
+    warm = [call(x), call(x)]  # torch cannot compile in one thread while others run, and the second has its own graph.
+    once = router.load // 2
     sys.setswitchinterval(1e-6)
     try:
         with ThreadPoolExecutor(4) as pool:
             routings = list(pool.map(call, [x] * 200))
     finally:
         sys.setswitchinterval(interval)
-    assert torch.equal(router.load, 201 * once)
-    assert_near(mhc.aux_loss(router) / routings[0].loss, torch.tensor(200.0), 0.006)  # The first call's may wait too.
+    assert torch.equal(router.load, 202 * once)
+    assert_near(mhc.aux_loss(router), sum(routing.loss for routing in warm + routings), 1e-4)
 
 
 class Capture(TorchDispatchMode):

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from mhc import private
 from mhc.ops.library import like, op
 
 
@@ -74,7 +75,7 @@ def _save_attachment(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
 
 
 def _attachment_backward(ctx: Any, grad: Tensor | None, given: Tensor | None) -> tuple[Tensor | None, ...]:
-    if given is not None and not torch.compiler.is_compiling():
+    if given is not None and not private.tracing():
         return grad, given, None
     given = torch.zeros((), **ctx.like_loss) if given is None else given
     return grad, loss_gradient_op(given, *ctx.saved_tensors), None
