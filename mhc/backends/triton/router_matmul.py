@@ -13,23 +13,31 @@ from mhc.backends.triton.arithmetic import narrow, plain_dot, put
 from mhc.backends.triton.tiles import ceil_div, launch, span
 
 TILE = {"BM": 64, "BN": 64, "BK": 32}
+# The pieces of an fp32 `a` lie in registers, which Triton 3.6 overwrites while Hopper's asynchronous matmul still reads
+# them. That instruction needs 64 rows, so this tile gets the synchronous one.
+SPLIT_TILE = {"BM": 32, "BN": 64, "BK": 32}
 DEPTH = 2048  # the most terms that one program adds, as the weight's gradient has few tiles and a term for each token
 
 
 def wide_matmul(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    (rows, depth), columns, over_tokens = a.shape, b.shape[1], not a.is_contiguous()
-    parts = ceil_div(depth, DEPTH) if over_tokens else 1
+    (rows, depth), columns, over_tokens = a.shape, b.shape[1], _transposed(a)
+    parts, tile = ceil_div(depth, DEPTH) if over_tokens else 1, SPLIT_TILE if a.dtype == torch.float32 else TILE
     out = a.new_empty(parts, rows, columns, dtype=torch.float32 if over_tokens else dtype)
-    grid = (ceil_div(rows, TILE["BM"]) * ceil_div(columns, TILE["BN"]) * parts,)
+    grid = (ceil_div(rows, tile["BM"]) * ceil_div(columns, tile["BN"]) * parts,)
     numbers = rows, columns, depth, DEPTH if over_tokens else depth
-    layout = {"A_TRANSPOSED": over_tokens, "B_TRANSPOSED": not b.is_contiguous()}
-    launch(wide_matmul_kernel, grid, a, b, out, *numbers, *_widths(a, b), **layout, **TILE)
+    layout = {"A_TRANSPOSED": over_tokens, "B_TRANSPOSED": _transposed(b)}
+    launch(wide_matmul_kernel, grid, a, b, out, *numbers, *_widths(a, b), **layout, **tile)
     return out.sum(0).to(dtype) if over_tokens else out[0]
+
+
+def _transposed(matrix: Tensor) -> bool:
+    """By its strides: the transpose of one token is contiguous too, and would get a kernel that was not checked."""
+    return matrix.stride(1) != 1
 
 
 def _widths(*matrices: Tensor) -> list[int]:
     """The length of each one's rows in memory, which is never the number of tokens."""
-    return [matrix.shape[1 if matrix.is_contiguous() else 0] for matrix in matrices]
+    return [matrix.shape[0 if _transposed(matrix) else 1] for matrix in matrices]
 
 
 @triton.jit(do_not_specialize=["rows", "depth"])

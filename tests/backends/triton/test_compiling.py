@@ -89,6 +89,9 @@ def test_every_kernel_compiles_and_fits(tmp_path, options):
     hopper = [k for k in kernels if k["target"] == "sm_90"]
     assert [k for k in hopper if k["spilled"] > SPILLS.get((k["case"], k["kernel"]), 0) and k["tile"] == 0] == []
     assert [k for k in hopper if k.get("overwritten_inputs")] == []
+    # Whether that happens depends on the sizes and the assembler, so the router's backward must have no wgmma at all.
+    projections = [k for k in hopper if k["kernel"] == "wide_matmul_kernel" and k["case"].startswith("router 128")]
+    assert [bool(k.get("wgmma")) for k in projections] == [True, False, False]
     assert [k for k in kernels if k["chains_dots"]] == []
     for (case, name), budget in BUDGETS.items():
         if options or "float32" not in case:
