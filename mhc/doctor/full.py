@@ -14,7 +14,7 @@ from mhc.doctor.sizes import full_sizes
 from mhc.doctor.steps import FAILED, LEFT_OUT, OK, Outcome, Step, Worker
 from mhc.files import atomic_write
 
-BUDGET = 465  # seconds. On a GPU, timings end here, so that the whole takes under 8 minutes. No check is left out.
+BUDGET = 465  # seconds, so that a run on a GPU takes under 8 minutes. `attempt` says which steps give way.
 HUNG = 600  # seconds for a step on any other device
 
 
@@ -46,19 +46,23 @@ def run(jobs: Mapping[str, Callable[[], Outcome]], header: list[str], out: str |
 
 
 def attempt(worker: Worker, step: Step, deadline: float) -> Outcome:
-    """Perform the step within its own time, and a timing on a GPU also before the deadline."""
+    """Perform the step within its own time. On a GPU, a timing must also end before the deadline.
+
+    So must a check once another has hung: the run has then failed, and every other step might hang too.
+    """
     if missing := [name for name in step.needs if importlib.util.find_spec(name) is None]:
         return Outcome(LEFT_OUT, f"{missing[0]} is not installed")
     on_gpu = worker.device.type == "cuda"
     seconds = step.seconds if on_gpu else HUNG
-    left = min(seconds, deadline - time.monotonic()) if step.timing and on_gpu else seconds
+    left = min(seconds, deadline - time.monotonic()) if on_gpu and (step.timing or worker.has_hung) else seconds
     with contextlib.suppress(TimeoutError):
         if left > 0:
             return worker.perform(step, left)
-    if step.timing and on_gpu:
+    if left < seconds or (step.timing and on_gpu):
         return Outcome(
             LEFT_OUT, f"out of time after {max(left, 0):.0f} s; a second run finds the kernels built, and gets further"
         )
+    worker.has_hung = True
     return Outcome(FAILED, f"it did not end within {seconds:.0f} s")
 
 

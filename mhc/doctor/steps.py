@@ -73,6 +73,7 @@ class Worker:
     def __init__(self, device: torch.device, variables: Mapping[str, str] | None = None) -> None:
         self.device, self.variables = device, dict(variables or {})
         self.process: Any = None
+        self.has_hung = False  # in a check, which fails the run
 
     def perform(self, step: Step, seconds: float) -> Outcome:
         """Raises TimeoutError if the step takes longer."""

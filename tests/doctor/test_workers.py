@@ -40,17 +40,20 @@ def test_the_report_is_whole_after_every_step(tmp_path):
     assert (tmp_path / "r.txt").read_text().splitlines() == ["a CPU", "", "first: ok: fine", "", verdict]
 
 
-def test_on_a_gpu_only_timings_give_way_to_the_clock(monkeypatch):
+def test_on_a_gpu_timings_give_way_to_the_clock_and_checks_only_after_a_hang(monkeypatch):
     def slow(step, seconds):
         asked.append(seconds)
         raise TimeoutError
 
     monkeypatch.setattr(full, "time", SimpleNamespace(monotonic=lambda: 400))
-    worker, asked = SimpleNamespace(device=torch.device("cuda"), perform=slow), []
+    worker, asked = SimpleNamespace(device=torch.device("cuda"), perform=slow, has_hung=False), []
     timing, check = Step("timing", str, timing=True), Step("check", str)
     outcomes = [full.attempt(worker, *each) for each in [(timing, 465), (timing, 999), (timing, 399), (check, 399)]]
     assert [outcome.status for outcome in outcomes] == ["left out"] * 3 + ["FAILED"]
     assert asked == [65, 90, 90]
+    outcomes = [full.attempt(worker, check, deadline) for deadline in (999, 465, 399)]
+    assert [outcome.status for outcome in outcomes] == ["FAILED", "left out", "left out"]
+    assert asked[3:] == [90, 65]
 
 
 def test_kernels_are_built_at_once_and_their_tiles_are_not_kept(monkeypatch):
