@@ -38,6 +38,11 @@ def cached_weights(model: nn.Module) -> Iterator[None]:
         scope.clear()
 
 
+def caching() -> bool:
+    """Whether a `cached_weights` block is open. Compiled code is compiled for either answer."""
+    return len(_scopes) > 0
+
+
 def derived(weight: Tensor, form: Hashable, make: Callable[[], T]) -> T:
     """`make()`, which turns `weight` or a view of one into `form`. Within `cached_weights` it runs once."""
     for scope, captured in _scopes:

@@ -143,6 +143,19 @@ def test_compiled(expert_quant):
     compare(expert_quant, use, 0)
 
 
+def test_compiled_code_shares_one_copy_within_the_block_only(expert_quant):
+    torch.compiler.reset()
+    experts, inputs = mhc.nn.Experts(16, 8, 5, expert_quant=expert_quant), expert_inputs(9, 16, 8, torch.float32)[:3]
+    compiled = torch.compile(experts, backend="aot_eager", fullgraph=True)
+    with torch.autocast("cpu"), torch.no_grad():
+        before = compiled(*inputs)
+        with mhc.cached_weights(experts):
+            assert torch.equal(compiled(*inputs), before)
+            experts.down.mul_(2)  # A broken promise shows which copy is read.
+            assert torch.equal(compiled(*inputs), before)
+        assert torch.equal(compiled(*inputs), 2 * before)
+
+
 @pytest.mark.parametrize("options", [{"gradient_as_bucket_view": True}, {"find_unused_parameters": True}], ids=str)
 def test_ddp_reduces_the_whole_sum(expert_quant, one_rank, options):
     def tripled(_, bucket):

@@ -14,7 +14,7 @@ from mhc.backends.choice import BY_DEVICE, module
 from mhc.backends.interface import HALF, LARGEST_CODE, Bins, Call
 from mhc.errors import UsageError
 from mhc.ops.library import product_dtype
-from mhc.ops.weight_cache import cast, derived
+from mhc.ops.weight_cache import caching, cast, derived
 
 TRAINABLE_QUANTS = ("none", *LARGEST_CODE)
 
@@ -38,6 +38,8 @@ def for_products(x: Tensor, *weights: Tensor, quant: str = "none") -> tuple[Tens
     Frozen 16-bit weights may also meet fp32 rows. They are widened as they are used, so that no copy is kept.
     """
     dtype, copied = product_dtype(x), quant == "none" and not casts_in_place(requested(), x)
+    if torch.compiler.is_compiling() and caching():
+        copied = False  # Compiled code may overwrite what it is given, so the shared copy stays within `matmul`.
 
     def prepared(weight: Tensor) -> Tensor:
         if dtype == torch.float32 and weight.dtype in HALF and not weight.requires_grad:
