@@ -97,13 +97,13 @@ def test_what_does_not_exist_is_found():
     text = """`mhc.nn.Nothing`, `mhc.MoE`, `optim.speed`, `data.seq_length`, `model.dim=3`, `--colour` and `--seq-len`.
 ```sh
 mhc train trainer.max_step=3 experiment=nothing +model.width=3
-mhc eval run text --format onnx
+mhc eval run text --opset 18
 mhc fly
 ```
 ```python
 from mhc.models import Transformer, Nothing
 ```"""
     assert sorted([*missing_names(text), *missing_keys(text), *missing_flags(text)]) == [
-        *("--colour", "--format", "data.seq_length", "experiment=nothing", "mhc fly"),
+        *("--colour", "--opset", "data.seq_length", "experiment=nothing", "mhc fly"),
         *("mhc.models.Nothing", "mhc.nn.Nothing", "optim.speed", "trainer.max_step"),
     ]
