@@ -73,7 +73,7 @@ def accumulated(weight: Tensor | None, grad: Tensor) -> Tensor | None:
     Autograd would write a widened copy and then add it, which moves 18 bytes a parameter where this moves 10. This
     steps aside unless autograd would do nothing else with the gradient.
     """
-    if weight is None or weight.dtype == grad.dtype or torch.compiler.is_compiling() or torch.is_grad_enabled():
+    if weight is None or weight.dtype == grad.dtype or private.tracing() or torch.is_grad_enabled():
         return grad
     total = weight.grad
     if total is None or total.layout != torch.strided or type(total) is not type(grad) or transformed([grad]):
