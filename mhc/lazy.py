@@ -138,7 +138,8 @@ def _noted(op: Any, args: Any, kwargs: Any, like: Any) -> Any:
         starts = itertools.accumulate((part.shape[axis] for part in like), initial=0)
         return [_narrowed(first, axis, start, part) for start, part in zip(starts, like, strict=False)]
     if op is aten.slice.Tensor and args[4:] in ((), (1,)) and args[1:]:
-        return _narrowed(first, args[1] % first.ndim, slice(*args[2:4], None).indices(first.shape[args[1]])[0], like)
+        start, _, _ = slice(args[2] if args[2:] else None, None).indices(first.shape[args[1]])
+        return _narrowed(first, args[1] % first.ndim, start, like)
     if op is aten.cat.default and all(part.ndim == like.ndim for part in first):
         return _joined(first, (args[1] if args[1:] else 0) % like.ndim, like)
     if op is aten.stack.default:

@@ -183,7 +183,7 @@ class PretrainedAdapter(Adapter):
     def meta_for(self, weights: Weights) -> nn.Module:
         self._untie_unless_equal(weights)
         with torch.device("meta"):
-            model = self._stock()
+            model = self._stock().to("meta")  # A few families make weights in a way that ignores the device.
         _reading().compute_buffers(model)
         model = self._retrofit(model)
         model.load_state_dict({name: torch.empty(weight.shape, device="meta") for name, weight in weights.items()})

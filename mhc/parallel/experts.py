@@ -36,7 +36,7 @@ def quant_of(layer: Any) -> str:
     return next((q for q in ("int8", "fp8") if private.experts_implementation(layer).startswith(f"mhc_{q}")), "none")
 
 
-def split_weights(layer: Any) -> list[nn.Parameter]:
+def split_weights(layer: Any) -> list[Any]:
     """Those with a part for each expert. What stock experts share, such as a norm, is like any other weight."""
     if not is_stock(layer):
         return list(layer.experts.parameters())

@@ -109,7 +109,7 @@ class StockEstimate:
         narrow = weight.element_size() == 2 and self.precision != "64-true"
         return weight.numel() / experts / shards * (2 if narrow else self.stored)
 
-    def _gathered(self, weights: set[Tensor], trained: bool = False) -> float:
+    def _gathered(self, weights: set[Any], trained: bool = False) -> float:
         return sum(self._held(w) * self.ways[w][1] for w in weights if w.requires_grad or not trained)
 
     def _fsdp_copies(self) -> float:
@@ -145,7 +145,9 @@ class StockEstimate:
     def _workspace(self) -> float:
         """The loss's backward; or one layer of experts' backward, with a gradient or a cast of its weights."""
         head = self.adapter.head(self.model)
-        needs = [8 * self._logits + (0 if head is None or not self._copied(head) else head.numel() * self.stored)]
+        needs: list[float] = [
+            8 * self._logits + (0 if head is None or not self._copied(head) else head.numel() * self.stored)
+        ]
         for name, (_, dim, top_k) in self.trace.routed.items():
             rows = self.tokens * top_k * (sum(self._matrices(name)) / dim + 2 * dim) * self.narrow
             weights = sum(weight.numel() for weight in split_weights(self.layers[name]) if self._copied(weight))

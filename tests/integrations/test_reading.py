@@ -18,8 +18,8 @@ from mhc.formats.export import write_export
 from mhc.integrations.transformers import add_hyper_connections, reading, upcycle_model
 from tests.integrations import survey, tiny
 
-# Between them: renamed, fused, transposed and tied weights, recurrent layers, and a wrapper of a text model.
-FAMILIES = ("qwen3_moe", "deepseek_v4", "gpt_oss", "gpt2", "bert", "mixtral", "jamba", "gemma4")
+# Between them: renamed, fused, transposed and tied weights, recurrent layers, and legacy constructors.
+FAMILIES = ("qwen3_moe", "deepseek_v4", "gpt_oss", "gpt2", "bert", "mixtral", "jamba", "diffllama")
 
 
 def cases(*quick):

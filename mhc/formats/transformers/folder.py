@@ -171,7 +171,7 @@ def _in_stock_files(model: Any, weights: Mapping[str, Deferred], left_out: list[
 
     whole = lru_cache(maxsize=2)(lambda name: weights[name].read())  # The parts of one follow each other.
     ours = {
-        name: lazy.Lazy(weight.shape, weight.dtype, lambda block, name=name: whole(name)[block])  # type: ignore[misc]
+        name: lazy.Lazy(weight.shape, weight.dtype, lambda block, name=name: whole(name)[block])
         for name, weight in weights.items()
         if name not in left_out
     }

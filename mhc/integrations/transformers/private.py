@@ -61,10 +61,6 @@ def set_experts_implementation(experts: Any, name: str) -> None:
     experts.config._experts_implementation = name
 
 
-def experts_implementation(experts: Any) -> str | None:
-    return experts.config._experts_implementation
-
-
 def file_if_present(name: str, file: str) -> str | None:
     """The path of a file in a folder, or in a hub's repository, from which it is fetched."""
     return versions.find("utils.hub", "cached_file")(name, file, _raise_exceptions_for_missing_entries=False)
