@@ -52,7 +52,8 @@ def to_liger(module: nn.Module) -> State:
     """`HyperConnection` weights, as `LigerMHC`'s, which should be built with `pre_eps` equal to our `eps`.
 
     Liger mixes by res where we mix by its transpose, so res's logits are transposed. Sinkhorn then ends on the
-    other axis, and the two results agree only as far as it has converged.
+    other axis, and the two results agree only as far as it has converged. Liger's `phi` is fp16 unless it is built
+    with `phi_dtype=torch.float32`, and a `post_mult` other than 2 has no counterpart.
     """
 
     def convert(weight: Tensor, bias: Tensor, scale: Tensor) -> Sequence[Tensor]:

@@ -240,7 +240,8 @@ def test_a_stored_model_of_any_family_loads_with_its_logits(family):
     model_config = {"pretrained": survey.config(family).to_dict(), "upcycle": None, "connections": None}
     loaded = adapters.from_model_config(model_config).load(model.state_dict())
     with torch.no_grad():
-        assert torch.equal(loaded(ids, use_cache=False).logits, model(ids, use_cache=False).logits)
+        got, wanted = (one(ids, use_cache=False).logits for one in (loaded, model))
+    torch.testing.assert_close(got, wanted, atol=1e-5, rtol=1e-5)  # Loading puts the experts on our kernels.
     assert len(list(loaded.parameters())) == len(list(model.parameters()))
 
 

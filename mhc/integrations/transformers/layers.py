@@ -12,7 +12,7 @@ from mhc.errors import UsageError
 from mhc.integrations.transformers import private, versions
 
 # Called with the layer, its class's own forward (bound), and the layer's arguments.
-Forward = Callable[..., Tensor]
+Forward = Callable[..., Any]
 
 
 def unwrapped(model: Any) -> Any:

@@ -27,6 +27,10 @@ def add_hyper_connections(model: Any, streams: int = 4, kind: str = "mhc", *, si
 
     It computes what it did before, until it is trained. Each layer gains `attn_hc` and `ffn_hc`, and the config
     gains `hyper_connections`. A model that is refused is left as it was.
+
+    The embeddings are copied into the streams, and the final norm gets their mean. With `output_hidden_states`, the
+    entries between the first and the last are streams, [batch, length, streams, dim]. The streams have the model's
+    dtype. In 16 bits their mixing matrix is rounded to multiples of 2^-13, so that the loss starts as it was.
     """
     families.check_changeable(model, "add hyper-connections to")
     if any(isinstance(module, HyperConnection) for module in model.modules()):

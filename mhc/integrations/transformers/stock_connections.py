@@ -85,7 +85,7 @@ class StockConnection(HyperConnection):
             )
         del self.weight, self.bias, self.scale
         self.fn, self.base, self.scale = theirs.fn, theirs.base, theirs.scale
-        self.post_magnitude = getattr(theirs, "hc_post_magnitude", None)
+        self.post_magnitude = getattr(theirs, "hc_post_magnitude", 2.0)
         self.train(theirs.training)
 
     def forward(self, x: Tensor) -> tuple[Any, ...]:  # type: ignore[override]

@@ -28,8 +28,13 @@ def upcycle_model(
 
     layers: the indices of the layers to change; by default all.
     split, options: as for `mhc.integrations.upcycle`. A router's parts must be our own.
-    A layer that has experts already keeps them and its router: `num_experts` may be a multiple of its own number.
+    A layer that has experts already keeps them and its router: `num_experts` must be a multiple of `split` times its
+    own number, and `top_k` likewise. The family's balance loss and jitter give way to `mhc.aux_loss`.
     The config gains `upcycled`. A model that is refused is left as it was.
+
+    Shared experts start by adding nothing. With `quant` or `capacity_factor`, the output is only near the old one.
+    An MLP that is no plain SwiGLU, such as GPT-2's, keeps its activation, biases and dropout, and its first matrix
+    is `experts.up`. Given an `attention_mask` [batch, length], padding reaches no expert and counts in no balance.
     """
     families.check_changeable(model, "upcycle")
     stack = families.stack_of(model.base_model)
