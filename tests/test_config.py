@@ -53,6 +53,7 @@ def test_a_pretrained_model_gets_a_learning_rate_for_fine_tuning(words, rates):
         (f"seed={10**30}", "seed must be a whole number"),
         (f"optim.lr={10**400}", "optim.lr must be"),
         ("sample.prompt=caf\udce9", "sample.prompt must be text in UTF-8"),
+        ("model=5", "chosen by name"),
     ],
 )
 def test_a_typo_gets_a_suggestion(word, message):
@@ -80,6 +81,9 @@ def test_a_bad_preset_gets_one_line(tmp_path, capsys, content, message):
         ("https://a-token@host", "https://***@host"),
         ("https://host/?project=a&api_key=hunter2&sig=abc", "https://host/?project=a&api_key=***&sig=***"),
         ("++logger.mine.password='a b',seed=1", "++logger.mine.password=***,seed=1"),
+        ("https://hooks.slack.com/services/T0/B0/abc", "https://hooks.slack.com/***"),
+        ("https://discord.com/api/webhooks/1/abc", "https://discord.com/api/webhooks/***"),
+        ("https://host/?key=9f86d081884c7d659a2f&sort_key=loss", "https://host/?key=***&sort_key=loss"),
         ("refused: from-the-environment", "refused: ***"),
         *((text, text) for text in ["sqlite:///mlflow.db", "data.tokenizer=bytes", "sample.tokens=3", "me@host"]),
     ],
@@ -92,6 +96,8 @@ def test_a_secret_in_a_text_is_masked(monkeypatch, text, want):
 def test_a_secret_is_told_by_its_key():
     secrets = {"api_key": "a", "apiToken": "a", "password": 1234, "Authorization": "Bearer a", "credentials": {"a": 1}}
     others = {"eos_token": "</s>", "experts_per_token": 2, "use_auth": True, "token": None, "tokenizer": "a"}
+    secrets |= {"clientSecret": "a", "smtp_pass": "a", "wandb_key": "9f86d081884c7d659a2f", "slack_token": "xoxb-1"}
+    others |= {"memory_token": "learned", "think_token": "<think>", "metric_key": "val_loss", "forward_pass": "a"}
     assert redact({"headers": [secrets | others]}) == {"headers": [dict.fromkeys(secrets, "***") | others]}
 
 

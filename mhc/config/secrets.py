@@ -13,13 +13,18 @@ MASK = "***"
 
 _PASSWORD = r"passw(or)?d|passphrase|pwd"
 _SPECIAL_TOKEN = r"(eos|bos|pad|unk|sep|cls|mask|end|start|stop|per)[_-]token"
+_ACCESS_TOKEN = r"(^|[_-])(access|api|auth|bearer|bot|hf|hub|refresh|secret|session)[_-]token|^token"
+# A model's `memory_token=learned` is a setting, and a logger's `key=9f86d081884c7d659a2f` a secret.
+_WORD = re.compile(r"[a-z_-]{1,15}|<\S+>|\[\S+\]")
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w+=-]{20,}")
 _SECRET_NAME = re.compile(
     rf"(^|[_-])({_PASSWORD}|secrets?|credentials?|auth|authorization|cookie|webhook|dsn|connection_string)([_-]|$)"
-    rf"|{_PASSWORD.removesuffix('|pwd')}|token$|(api|access|private|account|license|secret)[_-]?key",
-    re.IGNORECASE,
+    rf"|{_PASSWORD.removesuffix('|pwd')}|token$|(^|(db|mail|smtp|user)[_-])pass$"
+    r"|(api|access|private|account|license|secret)[_-]?key"
 )
 # The password may hold an unescaped @ or /, so the last @ ends it.
 _USER_INFO = re.compile(r"(?<=://)(?:[^\s/@:]*:[^\s'\"]*|[^\s/@:]+)@")
+_WEBHOOK = re.compile(r"(://hooks\.[^\s/]+/|://\S+?/webhook\w*/)[^\s'\"]+")  # Its path is all that a sender needs.
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=('[^']*'|"[^"]*"|[^\s&;,'"]+)""")
 _SHORTEST = 6  # A variable's value that is shorter would turn up in other words.
 
@@ -32,8 +37,8 @@ def redact(value: Any) -> Any:
         return [redact(item) for item in value]
     if not isinstance(value, str):
         return value
-    value = _USER_INFO.sub(f"{MASK}@", value)
-    value = _ASSIGNMENT.sub(lambda m: f"{m[1]}={MASK}" if _in_query(m[1]) else m[0], value)
+    value = _WEBHOOK.sub(rf"\1{MASK}", _USER_INFO.sub(f"{MASK}@", value))
+    value = _ASSIGNMENT.sub(lambda m: f"{m[1]}={MASK}" if _in_query(m[1], m[2]) else m[0], value)
     for name, secret in os.environ.items():
         if len(secret) >= _SHORTEST and name not in ("PWD", "OLDPWD") and _is_secret(name, secret):
             value = value if secret.startswith(("/", "~")) else value.replace(secret, MASK)  # A path is none.
@@ -41,13 +46,18 @@ def redact(value: Any) -> Any:
 
 
 def _is_secret(name: str, value: Any) -> bool:
-    name = name.rpartition(".")[2]
-    if not _SECRET_NAME.search(name) or re.search(_SPECIAL_TOKEN, name, re.IGNORECASE):
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.rpartition(".")[2]).lower()
+    text = value if isinstance(value, str) else ""
+    if re.search(r"(^|[_-])(keys?|tokens?)([_-]|$)", name) and _RANDOM.fullmatch(text):
+        return not re.search(_SPECIAL_TOKEN, name)
+    if not _SECRET_NAME.search(name) or re.search(_SPECIAL_TOKEN, name):
+        return False
+    if re.search(r"[_-]token$", name) and _WORD.fullmatch(text) and not re.search(_ACCESS_TOKEN, name):
         return False
     if type(value) in (int, float):
-        return bool(re.search(_PASSWORD, name, re.IGNORECASE))
+        return bool(re.search(_PASSWORD, name))
     return bool(value) and not isinstance(value, bool)
 
 
-def _in_query(name: str) -> bool:
-    return _is_secret(name, "text") or name.lower().endswith(("sig", "signature"))
+def _in_query(name: str, value: str) -> bool:
+    return _is_secret(name, value) or name.lower().endswith(("sig", "signature"))

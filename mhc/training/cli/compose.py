@@ -106,6 +106,10 @@ def explained() -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         raise _mistake(error) from error
+    except ValueError as error:
+        if not str(error).startswith("Config group override"):
+            raise
+        raise UsageError("a preset is chosen by name, as in model=gpu; a key is set as in model.dim=64") from error
 
 
 def _mistake(error: BaseException) -> UsageError:
@@ -120,6 +124,6 @@ def _mistake(error: BaseException) -> UsageError:
     if (key := re.match(r"Could not override '(\w+)'", text)) and key[1] not in KEYS:
         return fields.unknown_key(key[1], [*KEYS, "experiment", "optim"])
     if isinstance(error, OmegaConfBaseException):
-        return UsageError(f"{error.full_key}: {text.splitlines()[0]}")
+        return UsageError((f"{error.full_key}: " if error.full_key else "") + text.splitlines()[0])
     cause = f" ({str(error.__cause__).splitlines()[0]})" if str(error.__cause__ or "") else ""
     return UsageError(" ".join(text.partition("Config search path")[0].split()) + cause)
