@@ -10,6 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from pathlib import Path
 
+import numpy as np
+
+from mhc.data.cache import Corpus
 from mhc.data.pretokenized import read_ids
 from mhc.data.reader import Reader
 from mhc.data.sources import Source, find_files
@@ -18,6 +21,9 @@ from mhc.errors import UsageError
 
 # Only files that agree in this much are read to their ends.
 _HEAD_BYTES = 2**16
+# A cut changes the tokens next to it, and a short text may well come twice.
+_EDGE_TOKENS, _FEWEST_TOKENS, _MOST_TOKENS = 8, 64, 2**20
+_BLOCK_TOKENS = 2**23
 
 Files = list[Path]
 
@@ -68,6 +74,21 @@ def distinct_files(
         more = f", as are {len(others):,} more files" if others else ""
         warnings.warn(f"{first}, so the repeat is left out{more}", stacklevel=2)
     return training, validation
+
+
+def is_passage(part: Corpus, files: Files, whole: Corpus) -> bool:
+    """Whether `part`, which was read from `files`, stands in `whole` in one piece, as its head or its tail does."""
+    wanted = part.tokens[_EDGE_TOKENS:-_EDGE_TOKENS][:_MOST_TOKENS]
+    if not _FEWEST_TOKENS <= len(wanted) <= len(whole.tokens):
+        return False
+
+    def search() -> bool:
+        dtype = np.promote_types(wanted.dtype, whole.tokens.dtype)
+        needle, span = np.asarray(wanted, dtype).tobytes(), _BLOCK_TOKENS + len(wanted)
+        blocks = (whole.tokens[start : start + span] for start in range(0, len(whole.tokens), _BLOCK_TOKENS))
+        return any(needle in np.asarray(block, dtype).tobytes() for block in blocks)
+
+    return remembered(["passage", part.sha256, whole.sha256], files, search)
 
 
 def _fingerprints(files: Files, reader: Reader) -> dict[Path, str | None]:

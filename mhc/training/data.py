@@ -19,7 +19,7 @@ from mhc.data.chat.corpus import read_chat_corpus
 from mhc.data.chat.packing import ChatSource, split_sources
 from mhc.data.chat.template import ChatTemplate
 from mhc.data.corpus import read_corpus
-from mhc.data.duplicates import distinct_files
+from mhc.data.duplicates import distinct_files, is_passage
 from mhc.data.reader import READER_VERSION, Reader
 from mhc.data.rows import PackedRows
 from mhc.data.sampler import Sampler
@@ -195,6 +195,9 @@ class TextData(LightningDataModule):
         corpora, val_corpora = list(map(read, files)), list(map(read, val_files))
         if reader.version == READER_VERSION:
             _check_distinct(paths, corpora, held_out, val_corpora)
+            if not template:  # Conversations are compared one by one.
+                for val_path, own, held_corpus in zip(held_out, val_files, val_corpora, strict=True):
+                    _check_held_out(paths, corpora, val_path, own, held_corpus)
         given = [None if path is None else val_corpora[held_out.index(path)] for path in val_paths]
         if template:
             splits = split_sources(
@@ -287,6 +290,17 @@ def _check_distinct(paths: list[Source], corpora: list[Corpus], held_out: Sequen
         if corpus.sha256 in names:
             raise UsageError(f"the source {path} has the same tokens as {names[corpus.sha256]}: leave one out")
         names[corpus.sha256] = f"the source {path}"
+
+
+def _check_held_out(
+    paths: list[Source], corpora: list[Corpus], val_path: Source, files: list[Path], val: Corpus
+) -> None:
+    for path, corpus in zip(paths, corpora, strict=True):
+        if is_passage(val, files, corpus):
+            raise UsageError(
+                f"the text of data.val_path={val_path} is also inside {path or 'the corpus'}, which would train on "
+                "it: cut it out there, or leave data.val_path out, so that the end is held out"
+            )
 
 
 def _identity(names: list[str], sources: list[_Source]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from mhc import data
 from mhc.config import Config
+from mhc.data import duplicates
 from mhc.errors import UsageError
 from mhc.training.data import TextData
 from tests.data.megatron import write_megatron
@@ -99,6 +100,23 @@ def test_a_source_that_is_all_repeats_is_refused(text_data, write, changes, mess
     write("a.bin", b"a\0" * 100)
     with pytest.raises(UsageError, match=message):
         text_data(**changes)
+
+
+@pytest.mark.parametrize("val_path", ["head.jsonl", "tail.txt", "tail.bin"])
+def test_validation_text_that_was_copied_out_of_the_corpus_is_refused(text_data, write, monkeypatch, val_path):
+    monkeypatch.setattr(duplicates, "_BLOCK_TOKENS", 100)
+    lines = [f'{{"text": "{n} squared is {n * n}"}}\n' for n in range(40)]
+    write("all/records.jsonl", "".join(lines))
+    write("head.jsonl", "".join(lines[:9]))
+    text = " ".join(map(str, range(300)))
+    write("all/text.txt", text[:900])
+    write("tail.txt", text[700:900] + "\n")
+    write("tail.bin", np.frombuffer(text[700:900].encode(), np.uint8).astype("<u2").tobytes())
+    write("rest.txt", text[800:])
+    with pytest.warns(UserWarning, match="beside its records"):  # noqa: PT031
+        text_data(path="all", val_path="rest.txt")
+        with pytest.raises(UsageError, match=f"data.val_path={val_path} is also inside all"):
+            text_data(path="all", val_path=val_path)
 
 
 def test_ranks_share_each_validation_target_once_in_equally_many_batches(text_data):
