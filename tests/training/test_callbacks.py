@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import mhc
 from mhc.training.cli.app import main
-from mhc.training.ranks import Interrupted
+from mhc.training.ranks import Interrupted, RunStopped
 from tests.training import jobs, nets
 from tests.training.jobs import During, column, crash, job, terminate
 
@@ -125,6 +125,17 @@ def test_the_best_weights_outlive_a_crash_and_a_branch_has_its_own(tmp_path):
     job(run, Scores(at_4=2.0, at_6=3.0), resume="auto", optim__lr=0.1, **changes)
     assert jobs.read_checkpoint(run / "lightning/best.ckpt").header["config"]["optim"]["lr"] != 0.1
     assert best_step(tmp_path / "branch") == 6
+
+
+def test_the_best_weights_of_a_run_that_never_saved_are_set_aside(tmp_path):
+    run, changes = tmp_path / "run", BEST | {"checkpoint__every": 0, "trainer__max_steps": 4}
+    with pytest.raises(RuntimeError, match="power cut"):
+        job(run, During([3], crash), **changes)
+    weights = (best := run / "lightning/best.ckpt").read_bytes()
+    with pytest.raises(RunStopped, match="would overwrite init_from"):
+        job(run, init_from=best, **changes)
+    job(run, resume="auto", optim__lr=0.0, **changes)
+    assert [path.read_bytes() for path in best.parent.glob("best.ckpt.superseded-*")] == [weights]
 
 
 def rewrite(path, change):

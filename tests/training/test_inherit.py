@@ -14,6 +14,7 @@ import mhc
 from mhc import cli, data
 from mhc.errors import UsageError
 from mhc.formats.load import load_saved
+from mhc.training.checkpoint.init_from import read_initial_weights
 from mhc.training.cli.app import main
 from mhc.training.cli.compose import compose_config
 from mhc.training.run import train
@@ -92,6 +93,13 @@ def test_init_from_gives_the_tokenizer_which_a_resume_then_has_itself(tmp_path):
         got.tokenizer.encode(jobs.TEXT[:99]) == want.tokenizer.encode(jobs.TEXT[:99]) != list(jobs.TEXT[:99].encode())
     )
     torch.testing.assert_close(got.model.state_dict(), want.model.state_dict(), atol=0.01, rtol=0)
+
+
+def test_init_from_notes_no_other_ids_for_an_older_run_s_own_tokenizer():
+    initial = read_initial_weights(Path(__file__).parents[1] / "fixtures/v2/runs/spelled")
+    model = mhc.load_model(initial.source)
+    assert initial.check(model, initial.model_config, initial.tokenizer.reading("auto")) == []
+    assert "whose ids differ" in initial.check(model, initial.model_config, data.load_tokenizer("bytes"))[0]
 
 
 def test_a_preset_that_asks_for_init_from_does_not_train_from_scratch(tmp_path, capsys):

@@ -71,4 +71,5 @@ def read_initial_weights(source: object, verify: bool = True) -> InitialWeights:
 
 
 def _definition(tokenizer: Tokenizer) -> dict[str, Any]:
-    return {key: value for key, value in tokenizer.state().items() if key not in ("name", "declared")}
+    """What gives an id its meaning. How a corpus spells special tokens is the corpus's matter."""
+    return tokenizer.reading("text").identity()

@@ -107,6 +107,10 @@ class RunFolder:
         except OSError as error:
             raise UsageError(f"cannot create {self.checkpoints} ({error.strerror}): choose another run_dir") from error
         self._take_lock()
+        callbacks_files = list((self.path / "lightning").rglob("*.ckpt"))
+        source = Path(config.init_from or "").expanduser().resolve()
+        if start is None and source in map(Path.resolve, callbacks_files):
+            raise UsageError(f"this run would overwrite init_from={config.init_from}: choose another run_dir")
         for folder in (self.path, self.checkpoints, self.path / "lightning"):
             for left_by_a_kill in folder.glob(".*.????????.partial"):
                 remove(left_by_a_kill)
@@ -119,6 +123,8 @@ class RunFolder:
                 self._point_last_at(start)
         later = [path for number, path in numbered_checkpoints(self.checkpoints).items() if number > step]
         for path in later:
+            path.rename(self.superseded(path))
+        for path in callbacks_files if start is None else ():  # A kill came before the run's first checkpoint.
             path.rename(self.superseded(path))
         if self.summary.exists() and (later or not ended):
             self.summary.rename(self.superseded(self.summary))
