@@ -21,7 +21,7 @@ from peft import get_peft_model
 from torch import Tensor
 
 from mhc import adapters
-from mhc.adapters.lora import add_lora, draw_lora
+from mhc.adapters.lora import draw_lora
 from mhc.config import Config
 from mhc.integrations.transformers import patch_model
 
@@ -61,8 +61,7 @@ def as_the_trainer_builds(base: Any) -> Any:
         base.save_pretrained(folder)
         lora = {"rank": RANK, "targets": [*ATTENTION, "experts"]}
         config = Config.from_dict({"run_dir": folder, "model": {"name": folder}, "lora": lora})
-        model = adapters.describe(config.model).build(config.seed)
-    add_lora(model, config.lora)
+        model = adapters.describe(config.model, lora=config.lora).build(config.seed)
     draw_lora(model, config.seed)
     return model
 

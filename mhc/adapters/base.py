@@ -188,7 +188,7 @@ class Adapter(ABC):
 
     def active_parameters(self, model: nn.Module) -> int:
         """The parameters that one token uses: all but the routed experts that it does not choose."""
-        shares = _expert_shares(model)
+        shares = expert_shares(model)
         return round(sum(weight.numel() * shares.get(weight, 1) for weight in model.parameters()))
 
     def flops_per_token(self, model: nn.Module, seq_len: int) -> float:
@@ -199,7 +199,7 @@ class Adapter(ABC):
         """
         if callable(own := getattr(model, "flops_per_token", None)):
             return float(own(seq_len))
-        shares = _expert_shares(model)
+        shares = expert_shares(model)
         matrices: set[Tensor] = {
             weight
             for module in model.modules()
@@ -280,7 +280,7 @@ def _without_secrets(config: Any, in_target: bool = False) -> Any:
     return {key: _without_secrets(value, in_target) for key, value in config.items() if key not in secrets}
 
 
-def _expert_shares(model: nn.Module) -> dict[Tensor, float]:
+def expert_shares(model: nn.Module) -> dict[Tensor, float]:
     """The part of each routed experts' weight that a token uses."""
     shares: dict[Tensor, float] = {}
     if top_k := getattr(getattr(model, "config", None), "num_experts_per_tok", None):  # transformers' own experts

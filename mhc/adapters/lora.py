@@ -73,7 +73,7 @@ def add_lora(model: Any, config: LoraConfig) -> None:
         if matrices == ("weight",):
             module.register_forward_hook(_adapt_linear)
         elif isinstance(module, SwiGLU):
-            module.forward = partial(_adapted_swiglu, module)
+            module.forward = partial(_adapted_swiglu, module)  # type: ignore[method-assign]
         elif not isinstance(module, Experts):
             _adapt_stock_experts(module)
 

@@ -14,7 +14,7 @@ from mhc.errors import UsageError
 from mhc.files import atomic_write
 from mhc.formats import lora
 from mhc.formats.checkpoint import StoredTensor, read_checkpoint
-from mhc.formats.deferred import deferred
+from mhc.formats.deferred import as_lazy, deferred
 from mhc.formats.export import CONFIG_FILE, DTYPES, check_format, check_request, find_export, write_export
 from mhc.formats.folders import read_json, write_json
 from mhc.formats.safetensors import SINGLE_FILE, write_safetensors
@@ -81,8 +81,7 @@ def _write_base(
     seq_len: int,
     shard_bytes: int | None,
 ) -> None:
-    model = adapter.build_meta() if adapter.exports_from_meta else None
-    model = model or adapter.load({name: stored.read() for name, stored in weights.items()})
+    model = adapter.meta_for({name: as_lazy(stored) for name, stored in weights.items()})
     options: dict[str, Any] = {"format": "transformers", "seq_len": seq_len, "shard_bytes": shard_bytes}
     write_export(model, adapter, weights, tokenizer, folder, **options)
 
@@ -99,7 +98,7 @@ def _renamed(factors: Factors) -> Factors:
 
 def _their_tensors(factors: Factors) -> dict[str, Tensor]:
     """PEFT wraps a layer once for each parameter that it adapts, the first innermost, and flattens the experts."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, (a, b) in factors.items():
         layer, _, matrix = name.rpartition(".")
         if matrix != "weight":

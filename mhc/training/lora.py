@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from mhc.adapters import Adapter
-from mhc.adapters.base import _expert_shares
+from mhc.adapters.base import expert_shares
 from mhc.adapters.lora import adapted_weight, transposed_weights
 from mhc.config import Config
 from mhc.formats import lora
@@ -39,9 +39,9 @@ def header_entry(config: Config, model: nn.Module, base: Base | None) -> dict[st
 
 def lora_sizes(adapter: Adapter, model: nn.Module, seq_len: int) -> dict[str, float]:
     """A frozen matrix takes no gradient, which is 2 of the 6 FLOPs that each of its active weights would cost."""
-    shares, layers = _expert_shares(model), (layer for layer in model.modules() if not isinstance(layer, nn.Embedding))
-    frozen = {w for layer in layers for w in layer.parameters(recurse=False) if w.ndim >= 2 and not w.requires_grad}
-    frozen |= {head} if (head := adapter.head(model)) is not None else set()
+    shares, layers = expert_shares(model), (layer for layer in model.modules() if not isinstance(layer, nn.Embedding))
+    used = {adapter.head(model), *(weight for layer in layers for weight in layer.parameters(recurse=False))}
+    frozen = [weight for weight in used if weight is not None and weight.ndim >= 2 and not weight.requires_grad]
     saved = 2 * sum(weight.numel() * shares.get(weight, 1) for weight in frozen)
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     return {"trained_parameters": trained, "flops_per_token": adapter.flops_per_token(model, seq_len) - saved}

@@ -20,6 +20,7 @@ from mhc.formats.checkpoint import read_checkpoint
 from mhc.formats.convert import export_saved
 from mhc.formats.load import load_model
 from mhc.formats.lora import merged
+from mhc.integrations.transformers import upcycle_model
 from mhc.models import Transformer
 from mhc.training.lora import lora_sizes
 from mhc.training.ranks import RunStopped
@@ -59,11 +60,14 @@ def reference(tmp_path_factory):
     [
         ("qwen3_moe", None, {"q_proj", "k_proj", "v_proj", "o_proj", "experts"}),
         ("gpt_oss", ["v_proj", "experts"], {"v_proj", "experts"}),
+        ("upcycled", ["experts", "mlp"], {"experts", "shared"}),
         ("gpt2", ["attention", "mlp"], {"c_attn", "c_proj", "c_fc"}),
     ],
 )
 def test_a_stock_model_from_training_to_peft(tmp_path, family, targets, adapted):
-    base, run, end = stock_base(tmp_path / "base", family), tmp_path / "run", AtTheEnd()
+    base, run, end = stock_base(tmp_path / "base", family.replace("upcycled", "llama")), tmp_path / "run", AtTheEnd()
+    if family == "upcycled":
+        upcycle_model(AutoModelForCausalLM.from_pretrained(base), 4, 2, shared_experts=1).save_pretrained(base)
     on_stock(run, base, end, lora__targets=targets, lora__alpha=3)
     before = AutoModelForCausalLM.from_pretrained(base)
     assert (end.logits - logits(before)).abs().max() > 0.1
@@ -78,6 +82,16 @@ def test_a_stock_model_from_training_to_peft(tmp_path, family, targets, adapted)
     ours, theirs = (AutoTokenizer.from_pretrained(folder) for folder in (tmp_path / "adapter", base))
     assert ours.chat_template == theirs.chat_template
     assert ours.encode("2 + 2") == theirs.encode("2 + 2")
+
+
+def test_a_bf16_base_stays_so_and_a_run_of_it_can_be_the_next_base(tmp_path):
+    base, end = stock_base(tmp_path / "base", "qwen3_moe", dtype=torch.bfloat16), AtTheEnd()
+    on_stock(tmp_path / "first", base, end)
+    assert end.state["model.layers.0.mlp.experts.down_proj"].dtype == torch.bfloat16
+    assert_same_logits(load_model(tmp_path / "first"), end.logits)
+    on_stock(tmp_path / "second", base, end, init_from=tmp_path / "first", model__name=tmp_path / "first")
+    export_saved(tmp_path / "second", tmp_path / "adapter", format="peft")
+    assert_same_logits(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), end.logits)
 
 
 def test_the_reference_model_from_training_to_peft(tmp_path, reference):
