@@ -129,8 +129,9 @@ class Adapter(ABC):
 
     def build_meta(self) -> nn.Module | None:
         """The model on the meta device, or None if it needs real tensors."""
-        with in_the_config(), torch.device("meta"):
-            model = self.construct()
+        with torch.device("meta"):
+            with in_the_config():
+                model = self.construct()
             add_lora(model, self.lora)
         return model
 

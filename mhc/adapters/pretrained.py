@@ -169,8 +169,7 @@ class PretrainedAdapter(Adapter):
         else:
             model = self._open(self.source)
         lazy.read_all(model, _is_small)
-        with in_the_config():
-            add_lora(model, self.lora)
+        add_lora(model, self.lora)
         _frozen().keep_narrow(model)
         return model.train()
 
@@ -323,6 +322,13 @@ def _from_the_hub(name: str) -> Iterator[Any]:
 
 
 def _read_config(name: str) -> dict[str, Any]:
+    if os.path.isdir(name) and "config.json" not in (files := os.listdir(name)):
+        if "checkpoints" in files:
+            raise UsageError(f"model.name={name} is a run: to train on from its weights, give init_from={name} instead")
+        if "adapter_config.json" in files:
+            raise UsageError(
+                f"model.name={name} holds only an adapter for PEFT: give a merged model, or its run as init_from"
+            )
     with _from_the_hub(name) as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:

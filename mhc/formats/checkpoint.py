@@ -100,6 +100,8 @@ def find_checkpoint(path: str | os.PathLike[str]) -> Path:
     if path.is_file() or path.suffix == ".ckpt" or (path / HEADER_FILE).exists():
         return path
     found = last_checkpoint(path / "checkpoints") or last_checkpoint(path)
+    if found is None and (path / "adapter_config.json").exists():
+        raise UsageError(f"{path} holds only an adapter for PEFT: give the run that it came from, or a merged model")
     if found is None:
         raise UsageError(f"{path} holds no checkpoint: give a run folder that has checkpoints/{LAST}")
     return found

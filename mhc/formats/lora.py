@@ -90,11 +90,15 @@ class Base:
                 f"(its weights' sha256 is {self.sha256[:12]}, not {record['sha256'][:12]}): put that one back"
             )
 
+    def adapter(self) -> adapters.PretrainedAdapter:
+        """Of a stock base, as its config is today."""
+        adapter = adapters.describe(with_defaults({"model": {"name": self.source}})["model"])
+        assert isinstance(adapter, adapters.PretrainedAdapter)
+        return adapter
+
     def weights(self) -> dict[str, StoredTensor]:
         if self.stock:
-            adapter = adapters.describe(with_defaults({"model": {"name": self.source}})["model"])
-            assert isinstance(adapter, adapters.PretrainedAdapter)
-            tensors = adapter.source_weights()
+            tensors = self.adapter().source_weights()
         elif folder := find_export(self.source):
             tensors = read_export(folder).weights
         else:

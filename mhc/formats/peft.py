@@ -35,7 +35,7 @@ def export_peft(
 ) -> dict[str, Any]:
     """Write the folder `out`, whole or not at all, and return a summary.
 
-    A base that transformers cannot open where it is, such as a run, is exported to `out/base`, in its own dtype.
+    A base that transformers cannot open as it was trained on, such as a run, is exported to `out/base`.
     """
     target = check_request(out, "transformers", dtype, shard_bytes, encoding)
     checkpoint = None if find_export(path) else read_checkpoint(path)
@@ -48,7 +48,7 @@ def export_peft(
     factors = {name: (a.read(), b.read()) for name, (a, b) in lora.factors_of(checkpoint).items()}
     own_code = adapter.transformers_export == "own-code"
     factors = _renamed(factors) if own_code else factors
-    opens = base.stock or _is_in_their_format(Path(base.source), adapter)
+    opens = _opens_as_trained(base, adapter)
     source = base.source if opens else str(target / BASE_FOLDER)
 
     with atomic_write(target) as folder:
@@ -67,8 +67,11 @@ def export_peft(
     return {"format": FORMAT, "files": len(sizes), "bytes": sum(sizes), "base": source}
 
 
-def _is_in_their_format(source: Path, adapter: Adapter) -> bool:
-    """A run may have changed a setting of its base, such as `model.quant`."""
+def _opens_as_trained(base: lora.Base, adapter: Adapter) -> bool:
+    """The checksum covers only weights. A config may have been edited since, and a run may have changed a setting."""
+    if base.stock:
+        return not adapter.differences(base.adapter().model_config)
+    source = Path(base.source)
     config = read_json(source / CONFIG_FILE) if find_export(source) else {}
     return "mhc_keywords" in config and not adapter.differences(naming.our_keywords(config))
 

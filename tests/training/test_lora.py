@@ -18,6 +18,7 @@ from mhc.diagnostics import HealthMonitor
 from mhc.errors import UsageError
 from mhc.formats.checkpoint import read_checkpoint
 from mhc.formats.convert import export_saved
+from mhc.formats.folders import read_json, write_json
 from mhc.formats.load import load_model
 from mhc.formats.lora import merged
 from mhc.integrations.transformers import upcycle_model
@@ -159,6 +160,23 @@ def test_a_base_may_move_but_not_change(tmp_path):
     for change in ({"lora__rank": 4}, {"lora__rank": 0}, {"lora__alpha": 1}):
         with pytest.raises(RunStopped, match=r"lora\.\w+ was"):
             on_stock(run, moved, resume="auto", **change)
+
+
+def test_an_adapter_brings_its_base_if_that_ones_config_was_edited(tmp_path):
+    base, run, end = stock_base(tmp_path / "base", "qwen3_moe", dtype=torch.bfloat16), tmp_path / "run", AtTheEnd()
+    on_stock(run, base, end, trainer__max_steps=1)
+    write_json(base / "config.json", read_json(base / "config.json") | {"num_experts_per_tok": 1})
+    adapter = tmp_path / "adapter"
+    assert export_saved(run, adapter, format="peft")["base"] == str(adapter / "base")
+    assert_same_logits(AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32), end.logits)
+
+    with pytest.raises(UsageError, match="only an adapter for PEFT: give the run"):
+        load_model(adapter)
+    for name, message in ((adapter, "only an adapter for PEFT"), (run, f"init_from={run}")):
+        with pytest.raises(UsageError, match=message):
+            on_stock(tmp_path / "other", name)
+    with pytest.raises(UsageError, match=r"^LoRA finds no gate "):
+        on_stock(tmp_path / "other", base, lora__targets=["gate"])
 
 
 @pytest.mark.parametrize(
