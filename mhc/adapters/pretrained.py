@@ -277,8 +277,9 @@ def stock_float32_tensors(model: nn.Module, dtype: torch.dtype) -> set[str]:
 
 def _transformers() -> Any:
     transformers = require("transformers", "transformers")
-    import mhc.integrations.transformers  # noqa: F401 (without it, a saved model's connections would be left out)
+    from mhc.integrations.transformers import versions  # Without this import, added layers would be left out.
 
+    versions.check_recent("model=pretrained")
     return transformers
 
 

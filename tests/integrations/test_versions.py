@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.integrations import moe
 
-from mhc.errors import MissingExtraError
+from mhc.errors import MissingExtraError, UsageError
 from mhc.integrations.transformers import add_hyper_connections, experts, fuse_hyper_connections, versions
 from tests.integrations import tiny
 
@@ -26,6 +26,13 @@ def test_a_missing_flag(monkeypatch):
     monkeypatch.setattr(moe, "use_experts_implementation", lambda has_gate=True, is_transposed=False: None)
     with refused("has_bias"):
         versions.check()
+
+
+def test_a_feature_that_needs_a_recent_version(monkeypatch):
+    versions.check_recent("this")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.10.4")
+    with pytest.raises(UsageError, match=r"this needs transformers 5\.20 or later, not 5\.10\.4"):
+        versions.check_recent("this")
 
 
 def test_no_transformers_at_all(monkeypatch):

@@ -4,8 +4,11 @@ import copy
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
+from transformers.utils.versions import require_version
 
 from mhc.formats.transformers.naming import default_settings
+
+require_version("transformers>=5.20", "A model that mhc exported needs that: pip install -U transformers")
 
 # Each is a keyword of mhc's Transformer, under transformers' name for it where there is one.
 ARCHITECTURE: dict[str, Any] = default_settings()

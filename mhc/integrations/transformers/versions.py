@@ -4,7 +4,7 @@ import importlib
 import inspect
 from typing import Any
 
-from mhc.errors import require
+from mhc.errors import UsageError, require
 
 TRIED = "5.20.0 and 5.27.1"
 REQUIRED_FLAGS = ("has_gate", "has_bias", "is_transposed")
@@ -22,6 +22,13 @@ def moved(what: str) -> UnsupportedVersionError:
     return UnsupportedVersionError(
         f"mhc cannot do this with transformers {version}: {what}. Install a version that was tried: {TRIED}"
     )
+
+
+def check_recent(feature: str) -> None:
+    """Refuse a feature that needs more than the oldest version that `patch_model` takes."""
+    version = require("transformers", "transformers").__version__
+    if tuple(map(int, version.split(".")[:2])) < (5, 20):
+        raise UsageError(f"{feature} needs transformers 5.20 or later, not {version}: pip install -U transformers")
 
 
 def find(module: str, name: str) -> Any:
