@@ -97,9 +97,12 @@ def tracing() -> bool:
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+
 def exporting() -> bool:
     """Whether `torch.export` is tracing. In torch 2.11, `is_exporting()` is true under `torch.compile` too."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
 
 
 def backward_pass() -> int:

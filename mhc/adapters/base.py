@@ -40,6 +40,7 @@ class Adapter(ABC):
         has_stages: Whether the model can be cut into pipeline stages, and initialised after it is sharded.
         gathers_bf16: Whether FSDP may gather its weights in bf16. Other models may have ops that autocast leaves out.
         takes_host_documents: Whether a batch's document ids may stay on the host.
+        capturable: Whether a CUDA graph may replay the model's passes, which then run no Python.
         transformers_export: How transformers opens an export: with our code in the folder, or as a stock class.
     """
 
@@ -49,6 +50,7 @@ class Adapter(ABC):
     has_stages: ClassVar[bool] = False
     gathers_bf16: ClassVar[bool] = False
     takes_host_documents: ClassVar[bool] = False
+    capturable: ClassVar[bool] = False
     exports_onnx: ClassVar[bool] = False
     transformers_export: ClassVar[Literal["own-code", "stock"] | None] = None
 
@@ -99,6 +101,9 @@ class Adapter(ABC):
 
     def _comparable(self, saved: dict[str, Any], resume: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         return saved, self.model_config
+
+    def check_described(self, model: nn.Module) -> None:  # noqa: B027 (nothing is known of other models)
+        """Refuse a live model that was changed in a way that `model_config` does not record."""
 
     def check_trust(self, source: object, trust_code: bool) -> None:
         """Call this before building from a file's `model_config`, which may name code to import."""

@@ -15,6 +15,7 @@ from mhc.errors import UsageError
 from mhc.models import Transformer
 from mhc.models.config import TransformerConfig
 from mhc.models.residual import is_plain
+from mhc.nn import Router
 from mhc.nn.parts import check_recordable, targets
 from mhc.parallel.init import build_seeded
 
@@ -44,7 +45,7 @@ class ReferenceAdapter(Adapter):
     kind = "reference"
     schema = TransformerConfig
     name_key = "connection"
-    has_stages = gathers_bf16 = takes_host_documents = exports_onnx = True
+    has_stages = gathers_bf16 = takes_host_documents = capturable = exports_onnx = True
     transformers_export = "own-code"
 
     @classmethod
@@ -71,6 +72,14 @@ class ReferenceAdapter(Adapter):
         configs = (_up_to_date(saved), _up_to_date(self.model_config))
         old, new = ({name: config[name] for name in config if name not in free} for config in configs)
         return old, new
+
+    def check_described(self, model: nn.Module) -> None:
+        for name, part in model.named_modules():
+            if isinstance(part, Router) and part.projection is not None:
+                raise UsageError(
+                    f"{name} has a projection of your own, which the Transformer's config cannot build again: make "
+                    "the change in a class of your own, and name that in model_config"
+                )
 
     def construct(self) -> nn.Module:
         return Transformer(**self.keywords)

@@ -21,7 +21,7 @@ from mhc.formats.deferred import deferred
 from mhc.formats.folders import damaged, read_json, write_json
 from mhc.formats.transformers import folder as transformers_folder
 from mhc.formats.transformers import naming
-from mhc.nn import Router, parts
+from mhc.nn import parts
 from mhc.ops import checks
 
 FORMAT_VERSION = 1
@@ -68,14 +68,7 @@ def export_model(
     config: the config of the run that trained it. The keys that affect the result are kept, and never a secret.
     """
     adapter = adapters.from_model(model, model_config)
-    projected = [
-        name for name, part in model.named_modules() if isinstance(part, Router) and part.projection is not None
-    ]
-    if projected and adapter.kind == "reference":
-        raise UsageError(
-            f"{projected[0]} has a projection of your own, which the Transformer's config cannot build again: make "
-            "the change in a class of your own, and name that in model_config"
-        )
+    adapter.check_described(model)
     options: dict[str, Any] = {"format": format, "dtype": dtype, "shard_bytes": shard_bytes, "encoding": encoding}
     return write_export(model, adapter, model.state_dict(), tokenizer, out, seq_len=seq_len, config=config, **options)
 

@@ -30,7 +30,7 @@ def check_capturable(config: Config, hardware: Hardware, callbacks: Sequence[Cal
     """Refuse a run that would sync within the graph, or whose Python a replay would leave out."""
     if config.compile != GRAPH:
         return
-    own_model = adapter_class(config.model).kind != "reference" or targets(config.model)
+    own_model = not adapter_class(config.model).capturable or targets(config.model)
     hooks = [
         f"{type(callback).__name__}.{hook}"
         for callback in callbacks

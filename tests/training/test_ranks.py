@@ -185,7 +185,7 @@ def test_one_rank_s_non_finite_gradient_stops_all(two):
 
 
 def test_every_rank_refuses_a_used_folder(two):
-    assert stops(two).keys() == {"resumed", "poisoned", "unbroken"}
+    assert stops(two).keys() == {"resumed", "poisoned", "unbroken", "validating"}
     assert "already has checkpoints" in stops(two)["unbroken"]
 
 

@@ -83,7 +83,7 @@ def test_of_ranks_that_time_at_once_the_first_to_finish_decides(gpu):
     gpu.step()
     path, text = gpu.entry(), gpu.entry().read_text()
     path.unlink()
-    gpu.fastest, gpu.before = 256, lambda settings: path.write_text(text) and None
+    gpu.fastest, gpu.before = 256, lambda settings: gpu.timings and path.write_text(text) and None
     assert (gpu.step(), gpu.timings) == (128, 3)
     assert json.loads(path.read_text())["tile"]["BT"] == 128
 
