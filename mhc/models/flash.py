@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 from torch import Tensor
-from torch.nn.attention import varlen
+from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
 # torch 2.11 has no such keyword, and takes grouped heads without it.
 _GROUPED: dict[str, Any] = {}
@@ -14,6 +14,8 @@ if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters:
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int) -> Tensor:
     """For q [T, heads, head_dim], within the segments between `bounds`, of which none has over `longest` tokens."""
-    y = varlen.varlen_attn(q, k, v, bounds, bounds, longest, longest, window_size=(-1, 0), **_GROUPED)
+    # Newer versions of torch would choose cuDNN, which builds a plan for each count of segments.
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        y = varlen.varlen_attn(q, k, v, bounds, bounds, longest, longest, window_size=(-1, 0), **_GROUPED)
     assert isinstance(y, Tensor)
     return y
