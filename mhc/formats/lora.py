@@ -1,6 +1,6 @@
 """A LoRA run's checkpoint. It holds only the adapters, and its header's `lora` says what they belong to:
 
-- `base`: where the frozen weights are, and the SHA-256 of their files. See `Base`.
+- `base`: where the frozen weights are, the SHA-256 of their files, and a hub model's revision. See `Base`.
 - `rank`, `scale`: a matrix acts as `W + scale * b @ a`.
 - `transposed`: the adapted matrices that are stored as [..., in, out].
 
@@ -73,21 +73,38 @@ class Base:
     @cached_property
     def sha256(self) -> str:
         """Each file is read once for as long as it stays as it is. Those of a hub's model must have been fetched."""
-        path = Path(self.source)
-        if not path.is_absolute():
-            path = Path(require("transformers", "transformers").utils.cached_file(self.source, "config.json")).parent
+        path = self._snapshot or Path(self.source)
         files = [path] if path.is_file() else next(filter(None, map(sorted, map(path.glob, WEIGHT_FILES))), [])
         digests = [remembered("sha256", [file], lambda file=file: _sha256(file)) for file in files]  # type: ignore[misc]
         return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
+    @cached_property
+    def _snapshot(self) -> Path | None:
+        """A hub model's folder in the cache, which is named for its revision."""
+        if os.path.isabs(self.source):
+            return None
+        return Path(require("transformers", "transformers").utils.cached_file(self.source, "config.json")).parent
+
     def record(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"sha256": self.sha256}
+        return dataclasses.asdict(self) | {"sha256": self.sha256, "revision": self._snapshot and self._snapshot.name}
+
+    def at(self, revision: str) -> Self:
+        """A hub model as it was, before its owners changed it."""
+        hub = require("huggingface_hub", "transformers")
+        try:
+            folder = hub.snapshot_download(self.source, revision=revision, allow_patterns=["*.json", *WEIGHT_FILES])
+        except OSError as error:
+            raise UsageError(f"{self.source} has changed, and its revision {revision} cannot be fetched") from error
+        return dataclasses.replace(self, source=folder)
 
     def check(self, record: Mapping[str, Any], run: object) -> None:
         if self.sha256 != record["sha256"]:
+            remedy = "put that one back"
+            if record["revision"]:
+                remedy = f"download revision {record['revision']} of {record['source']}, and give that as model.name"
             raise UsageError(
                 f"{run} holds only LoRA adapters, and {self.source} is not the base model that they were trained on "
-                f"(its weights' sha256 is {self.sha256[:12]}, not {record['sha256'][:12]}): put that one back"
+                f"(its weights' sha256 is {self.sha256[:12]}, not {record['sha256'][:12]}): {remedy}"
             )
 
     def adapter(self) -> adapters.PretrainedAdapter:
@@ -114,6 +131,9 @@ def checked_base(checkpoint: Checkpoint) -> tuple[Base, dict[str, StoredTensor]]
         base.check(record, checkpoint.path)
     try:
         weights = base.weights()
+        if record["revision"] and base.sha256 != record["sha256"]:
+            base = base.at(record["revision"])
+            weights = base.weights()
     except UsageError as error:
         raise UsageError(f"{checkpoint.path} holds only LoRA adapters, and needs {base.source}: {error}") from error
     base.check(record, checkpoint.path)

@@ -37,7 +37,7 @@ def stock_base(folder, family, seed=0, dtype=torch.float32, config=None):
 
 def on_stock(run, base, *callbacks, **changes):
     """Chat fine-tuning of the model in the folder `base`."""
-    path = base.parent / "sums.jsonl"
+    path = Path(run).parent / "sums.jsonl"
     data = {"data__path": path if path.exists() else jsonl(path, sums(40)), "data__format": "chat"}
     data |= {"data__seq_len": 96, "data__val_fraction": 0.2, "data__batch_size": 4}
     words = ("model=pretrained", f"model.name={base}")

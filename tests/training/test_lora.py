@@ -162,6 +162,23 @@ def test_a_base_may_move_but_not_change(tmp_path):
             on_stock(run, moved, resume="auto", **change)
 
 
+def test_a_run_outlives_a_change_to_its_base_on_the_hub(tmp_path, monkeypatch):
+    def publish(revision, seed):
+        stock_base(repository / "snapshots" / revision, "llama", seed=seed)
+        (repository / "refs/main").write_text(revision)
+
+    repository, run, end = tmp_path / "hub/models--owner--model", tmp_path / "run", AtTheEnd()
+    (repository / "refs").mkdir(parents=True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    publish("a" * 40, seed=0)
+    on_stock(run, "owner/model", end)
+    publish("b" * 40, seed=1)
+    assert_same_logits(load_model(run), end.logits)
+    with pytest.raises((UsageError, RunStopped), match=f"revision {'a' * 40} of owner/model"):
+        on_stock(run, "owner/model", resume="auto")
+
+
 def test_an_adapter_brings_its_base_if_that_ones_config_was_edited(tmp_path):
     base, run, end = stock_base(tmp_path / "base", "qwen3_moe", dtype=torch.bfloat16), tmp_path / "run", AtTheEnd()
     on_stock(run, base, end, trainer__max_steps=1)
