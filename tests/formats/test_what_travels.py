@@ -15,6 +15,7 @@ from mhc.formats.checkpoint import read_checkpoint, write_part
 from mhc.formats.convert import export_saved
 from mhc.formats.export import export_model, read_export
 from mhc.formats.load import find_tokenizer, load_saved
+from mhc.integrations.transformers import patch
 from mhc.training.evaluate import evaluate
 from tests.formats.samples import stock_config
 from tests.formats.tokenizer_samples import GENERATION, save_chat_tokenizer
@@ -154,6 +155,8 @@ def test_bf16_keeps_in_fp32_what_stock_loading_keeps(tmp_path, family):
         export_model(model, BYTES, tmp_path / format, format=format, dtype="bf16", model_config=stock_config(model))
         got = load(tmp_path / format)
         assert_close(got.state_dict(), want.state_dict(), rtol=0, atol=0)
+        if format == "safetensors":  # `load_model` patches, and our kernels round less in bf16.
+            patch.apply(want)
         assert_close(got(tiny.tokens()).logits, want(tiny.tokens()).logits)
 
     file = tmp_path / "safetensors/model.safetensors"  # As the last release wrote it.

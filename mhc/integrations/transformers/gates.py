@@ -14,10 +14,18 @@ Form = tuple[bool, float | None]
 # For each module: the settings that it was probed with, and the answer.
 _probed: WeakKeyDictionary[nn.Module, tuple[list[Any], Form]] = WeakKeyDictionary()
 
+# An older compiler passes no module to a constant function. Compiled experts then run their own gate.
+_COMPILER_CAN_PROBE = torch.__version__ >= "2.13"
+
+
+def swiglu_form(experts: Any) -> Form:
+    """Whether the experts' gate is known to be `ops.swiglu`, and with which limit."""
+    return _form(experts) if _COMPILER_CAN_PROBE or not torch.compiler.is_compiling() else (False, None)
+
 
 @torch.compiler.assume_constant_result
-def swiglu_form(experts: Any) -> Form:
-    """Whether the experts' gate is `ops.swiglu`, and with which limit. Changing a setting probes it again."""
+def _form(experts: Any) -> Form:
+    """Changing a setting probes it again."""
     settings = [value for value in vars(experts).values() if isinstance(value, int | float | None)]
     settings += [getattr(experts, "act_fn", None), getattr(gate_of(experts), "__func__", gate_of(experts))]
     if experts not in _probed or _probed[experts][0] != settings:
