@@ -175,8 +175,11 @@ def _watching_embeddings(model: nn.Module, ids: Tensor) -> Iterator[list[Tensor]
     """Collect the embeddings [1, length, dim] of `ids` as leaves of the graph."""
     embeddings: list[Tensor] = []
 
-    def watch(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        if not (args and args[0].shape == ids.shape == output.shape[:2] and torch.equal(args[0], ids)):
+    def watch(module: nn.Module, args: Any, output: Any) -> Any:
+        given = args[0] if args else None  # A table of positions may be given a shape.
+        if not (isinstance(given, Tensor) and isinstance(output, Tensor)):
+            return output
+        if not (given.shape == ids.shape == output.shape[:2] and torch.equal(given, ids)):
             return output
         embeddings.append(output.detach().requires_grad_())
         return embeddings[-1].clone()

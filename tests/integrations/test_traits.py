@@ -28,7 +28,7 @@ def sees_the_future(model):
     return far(*(model(row, use_cache=False).logits[:, :6] for row in (ids, other)))
 
 
-@pytest.mark.parametrize("family", survey.cases("bert", "gpt2", "qwen3_moe"))
+@pytest.mark.parametrize("family", survey.cases("bert", "gpt2", "marian", "qwen3_moe"))
 def test_a_family_that_sees_the_future_is_refused(family):
     model = survey.model(family)
     model.config.get_text_config().router_aux_loss_coef = 0.0
@@ -108,6 +108,6 @@ def test_stop_tokens_are_those_at_which_generate_stops(tmp_path, family):
         (tmp_path / "generation_config.json").unlink(missing_ok=True)
         if generation:
             generation.save_pretrained(tmp_path)
-        stops = AutoModelForCausalLM.from_pretrained(tmp_path).generation_config.eos_token_id
+        stops = type(model).from_pretrained(tmp_path).generation_config.eos_token_id
         wanted = [] if stops is None else [stops] if isinstance(stops, int) else stops
         assert read_declared(tmp_path).ids("eos_token_id") == wanted
