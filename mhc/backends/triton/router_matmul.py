@@ -15,7 +15,7 @@ from mhc.backends.triton.tiles import ceil_div, launch, span
 TILE = {"BM": 64, "BN": 64, "BK": 32}
 # The pieces of an fp32 `a` lie in registers, which Triton 3.6 overwrites while Hopper's asynchronous matmul still reads
 # them. That instruction needs 64 rows, so this tile gets the synchronous one.
-SPLIT_TILE = {"BM": 32, "BN": 64, "BK": 32}
+SPLIT_TILE = {"BM": 32, "BN": 64, "BK": 32, "num_stages": 2}  # A third stage spills.
 DEPTH = 2048  # the most terms that one program adds, as the weight's gradient has few tiles and a term for each token
 
 
