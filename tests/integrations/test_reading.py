@@ -195,7 +195,8 @@ def test_frozen_weights_stay_in_16_bits_and_compute_as_in_fp32(family, tmp_path)
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         return logits, torch.autograd.grad(logits.square().mean(), trained, allow_unused=True, materialize_grads=True)
 
-    survey.model(family).bfloat16().save_pretrained(tmp_path)
+    with_attention = {"attn_layer_offset": 2} if family == "jamba" else {}  # Its first four layers have none.
+    survey.model(family, **with_attention).bfloat16().save_pretrained(tmp_path)
     wide = describe(tmp_path).build(0)
     add_lora(wide, lora := LoraConfig(2))
     narrow = describe(tmp_path, lora=lora).build(0)
