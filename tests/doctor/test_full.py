@@ -215,6 +215,7 @@ runpy.run_module("mhc.cli", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_it_needs_only_torch():
     command = [sys.executable, "-c", BARE, "HyperConnection", "Muon", "time a 1-layer step", "resume"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

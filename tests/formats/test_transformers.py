@@ -129,6 +129,7 @@ print(ascii(generate("def ", max_new_tokens=8, do_sample=False)[0]["generated_te
 """
 
 
+@pytest.mark.slow
 def test_it_opens_where_mhc_is_not_installed(tmp_path):
     ours = exported(tmp_path / "out", **MODERN, quant="int8")
     save_file({"ids": IDS, "logits": ours(IDS).detach()}, tmp_path / "expected")

@@ -172,6 +172,7 @@ assert "mhc" not in sys.modules
 
 
 @pytest.mark.filterwarnings("ignore:Could not find a config file")
+@pytest.mark.slow
 def test_without_mhc_loading_fails_and_says_why(tmp_path):
     for family in families.STRUCTURES:
         upcycle_model(tiny.model(family), 4, 2).save_pretrained(tmp_path / f"{family}-upcycled")

@@ -75,6 +75,7 @@ def test_the_transformer_compiles():
     assert_near(*(forward_backward(f, ids, parameters=[model.embedding.weight]) for f in (compiled, model)))
 
 
+@pytest.mark.slow
 def test_layers_compile_with_inductor():
     """Inductor builds C++ around the ops, and trusts the shapes and strides that their fakes give."""
     branches = mhc.MoE(8, 4, 4, 2, quant="int8"), torch.nn.Identity()

@@ -115,6 +115,7 @@ def test_a_pod_is_a_node_that_starts_its_own_ranks(variables, is_rank, counts, n
         assert node.items() <= os.environ.items()
 
 
+@pytest.mark.slow
 def test_a_pod_trains_though_lightning_cannot_be_imported_with_its_variables(tmp_path):
     words = [sys.executable, "-m", "mhc.cli", "train", *jobs.arguments(tmp_path / "run", "trainer.max_steps=1")]
     done = subprocess.run(words, cwd=ROOT, env=os.environ | pod(0, 1, 2), capture_output=True, text=True)

@@ -122,6 +122,7 @@ def arms(sweep):
     return {name: (config.optim.lr, config.seed, config.trainer.max_steps) for name, config in configs.items()}
 
 
+@pytest.mark.slow
 def test_a_job_finds_its_folder_by_its_settings(tmp_path, capsys):
     def run(*words):
         return main(["-m", *jobs.arguments(sweep, "resume=auto", "model.layers=1", *words)])
@@ -166,6 +167,7 @@ sys.exit(main([*sys.argv[1:], "+callbacks.slow._target_=__main__.Slow"]))
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_though_the_reader_of_the_output_has_gone(tmp_path):
     words = jobs.arguments(tmp_path / "run", "trainer.enable_progress_bar=true")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -235,6 +235,7 @@ def signal_a_rank(run, launched, number):
 TWO_DEVICES = ("trainer.devices=2", "parallel.experts=2")
 
 
+@pytest.mark.slow
 def test_the_launcher_runs_two_ranks_and_leaves_this_process_as_it_was(two, tmp_path, launched):
     before = dict(os.environ), signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)
     summary = jobs.job(tmp_path / "run", trainer__devices=2, parallel__experts=2, **QUICK)

@@ -283,6 +283,7 @@ def test_saving_needs_neither_links_nor_the_temp_folder(run, unbroken, monkeypat
     assert_identical(run, unbroken)
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_nothing(tmp_path):
     outcome = kills.survive(tmp_path, 2, seed=0, extra=[f"data.path={jobs.corpus(tmp_path)}"])
     assert outcome.kills >= 1  # On a busy machine the run may end before a kill arrives.

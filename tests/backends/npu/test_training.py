@@ -73,7 +73,9 @@ def assert_trains_as_the_cpu_does(run, *changes):
 
 
 @host.needs_the_mock
-@pytest.mark.parametrize(("chip", "changes"), [("a2", []), ("950", FP8)], ids=["a2", "950-fp8"])
+@pytest.mark.parametrize(
+    ("chip", "changes"), [("a2", []), pytest.param("950", FP8, marks=pytest.mark.slow)], ids=["a2", "950-fp8"]
+)
 def test_the_preset_starts_trains_validates_saves_resumes_and_samples(tmp_path, chip, changes):
     run = tmp_path / "run"
     start = command(run, *changes, "trainer.max_steps=2")
